@@ -1,0 +1,43 @@
+# ARGS goes to the program or to go test: make bench ARGS='-run drain'.
+# scripts/need installs what a target lacks, or prints the command that does.
+
+TOOLS := $(shell scripts/need --dir)
+export PATH := $(TOOLS)/node/bin:$(PATH)
+
+MODULES := . $(patsubst %/go.mod,%,$(wildcard */go.mod))
+VERSIONS := 14 18
+
+.PHONY: demo dashboard test test-versions torture lint bench server test-programs
+
+demo: example-quickstart
+
+dashboard: example-dashboard
+
+example-%: server
+	go run ./examples/$* $(ARGS)
+
+test: test-programs
+	for module in $(MODULES); do go -C $$module test -race $(ARGS) ./... || exit; done
+
+test-versions: test-programs
+	@scripts/need $(VERSIONS:%=postgresql-%)
+	for version in $(VERSIONS); do \
+		DATABASE_URL= PGWORK_PG_BIN=$(TOOLS)/postgresql-$$version/bin go test -race $(ARGS) ./... || exit; \
+	done
+
+torture:
+	@scripts/need postgresql pgbouncer
+	go run ./internal/torture/cmd/torture $(ARGS)
+
+lint:
+	@scripts/need golangci-lint
+	@unformatted=$$(gofmt -l .) && test -z "$$unformatted" || { echo "gofmt would change: $$unformatted"; exit 1; }
+	for module in $(MODULES); do \
+		(cd $$module && go vet ./... && $(TOOLS)/golangci-lint/bin/golangci-lint run) || exit; \
+	done
+
+server:
+	@scripts/need server
+
+test-programs:
+	@scripts/need postgresql pgvector pgbouncer redis-server chromium node
