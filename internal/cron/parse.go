@@ -26,7 +26,7 @@ const (
 )
 
 var (
-	parser = gocron.NewParser(gocron.Minute | gocron.Hour | gocron.Dom | gocron.Month | gocron.Dow |
+	parser = gocron.MustNewParser(gocron.Minute | gocron.Hour | gocron.Dom | gocron.Month | gocron.Dow |
 		gocron.Descriptor | gocron.DowOrDom).WithMaxSearchYears(searchYears)
 	fieldNames = [...]string{"minute", "hour", "day of month", "month", "day of week"}
 )
