@@ -1,0 +1,296 @@
+// Package engine decides when a worker claims, runs, renews, settles and stops. It knows no SQL.
+//
+// A job passes through three loops: claim.go takes it from the [Store] and queues it, run.go hands
+// it to its task, and settle.go stores its outcome. Beside them lease.go keeps the claims alive,
+// upkeep.go rescues those of dead workers, and watch.go looks after running handlers.
+package engine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"math/rand/v2"
+	"sync"
+	"time"
+)
+
+// ErrClaimLost is the cause with which a run is canceled when its lease can't be renewed.
+var ErrClaimLost = errors.New("pgwork: the job is no longer this run's")
+
+var (
+	errShutdown  = errors.New("pgwork: the worker's shutdown grace has ended")
+	errWithdrawn = errors.New("pgwork: the job was canceled")
+)
+
+// Config describes a worker. Every field is needed, except OnStatus.
+type Config struct {
+	Store         Store
+	Tasks         []*Task
+	Concurrency   int
+	PollInterval  time.Duration
+	Lease         time.Duration
+	ShutdownGrace time.Duration
+	// UntilIdle ends the run once nothing can run now.
+	UntilIdle bool
+	// FireSchedules enqueues the ticks that fell due since floor, and returns how many schedules moved.
+	FireSchedules func(ctx context.Context, floor time.Time) (int, error)
+	Logger        *slog.Logger
+	OnStatus      func(Status)
+}
+
+// Engine is one worker. It runs once.
+type Engine struct {
+	Config
+	tasks map[string]*Task
+	// handlerContext has the values of Run's context, and never ends.
+	handlerContext context.Context //nolint:containedctx // runs start from several goroutines
+	stop           context.CancelFunc
+
+	woken     signal // to the claimer: there may be new jobs
+	nudged    signal // to the claimer: this worker's own state has changed
+	ended     signal // to the settler: there are outcomes
+	drained   signal // to the settler: the queue is empty
+	quieted   signal // to whoever waits for runs or outcomes to be over
+	recheck   signal // to the watcher: a running job may have been canceled
+	restatus  signal // to the reporter
+	settledUp signal // to a suspect that waits to run alone
+
+	mu sync.Mutex // guards all that follows
+	// A held job is in queue, in a run, in outcomes or with the settler.
+	held     int
+	queue    queue
+	runs     map[*run]struct{}
+	outcomes []*Job
+	leases   map[int64]*lease
+	appetite appetite
+	stale    *time.Timer
+	// suspect is the one held job that has been in many crashes.
+	suspect        *Job
+	postponedUntil time.Time
+	news           news
+	activity       map[string]*Activity
+	controls       int // counts calls of Control
+	connected      bool
+	failedAt       time.Time
+	listening      bool
+	stopping       bool
+	fatal          error
+}
+
+// New returns an engine that is ready to run.
+func New(cfg Config) *Engine {
+	e := &Engine{
+		Config: cfg, tasks: map[string]*Task{},
+		woken: newSignal(), nudged: newSignal(), ended: newSignal(), drained: newSignal(),
+		quieted: newSignal(), recheck: newSignal(), restatus: newSignal(), settledUp: newSignal(),
+		runs: map[*run]struct{}{}, leases: map[int64]*lease{}, activity: map[string]*Activity{},
+	}
+	for _, t := range cfg.Tasks {
+		e.tasks[t.Name] = t
+	}
+	return e
+}
+
+// Wake says that there may be new jobs.
+func (e *Engine) Wake() { e.woken.raise() }
+
+// Control says that a running job may have been canceled, or a limit changed.
+func (e *Engine) Control() {
+	e.mu.Lock()
+	e.controls++
+	e.news.limitsChanged = true
+	e.giveBackQueue()
+	e.mu.Unlock()
+	e.recheck.raise()
+	e.woken.raise()
+}
+
+// Run works until ctx ends, the queue is idle if that was asked for, or the store fails for good.
+// It calls started, in a goroutine that it waits for, once the store has answered.
+func (e *Engine) Run(ctx context.Context, started func(context.Context)) error {
+	e.handlerContext = context.WithoutCancel(ctx)
+	ctx, e.stop = context.WithCancel(ctx)
+	defer e.stop()
+	// The loops that see jobs out run on after ctx has ended.
+	lasting, end := context.WithCancel(e.handlerContext)
+	var loops sync.WaitGroup
+	defer loops.Wait()
+	defer end()
+	loops.Go(func() { e.reportStatus(lasting) })
+	context.AfterFunc(ctx, e.beginShutdown)
+
+	keeper := upkeeper{Engine: e}
+	// The first round of upkeep learns the time, and the second rescues what had expired by then.
+	if !e.persist(ctx, e.Store.Register) || !e.persist(ctx, keeper.round) || !e.persist(ctx, keeper.round) {
+		return e.fatalError()
+	}
+	loops.Go(func() { started(lasting) })
+	loops.Go(func() { e.settle(lasting) })
+	loops.Go(func() { e.renewLeases(lasting) })
+	loops.Go(func() { e.watch(lasting) })
+	loops.Go(func() { keeper.run(ctx) })
+	claimerDone := make(chan struct{})
+	loops.Go(func() {
+		defer close(claimerDone)
+		defer e.stop()
+		newClaimer(e).run(ctx, lasting)
+	})
+
+	<-ctx.Done()
+	err := e.shutDown(claimerDone)
+	end()
+	loops.Wait()
+	e.unregister()
+	return errors.Join(e.fatalError(), err)
+}
+
+// shutDown lets runs end, cancels those that outlast the grace, and waits for their outcomes.
+func (e *Engine) shutDown(claimerDone <-chan struct{}) error {
+	e.beginShutdown()
+	graceEnd := time.Now().Add(e.ShutdownGrace)
+	noRuns := func() bool { return len(e.runs) == 0 }
+	if !e.await(e.ShutdownGrace, noRuns) {
+		e.mu.Lock()
+		for r := range e.runs {
+			r.interrupt(errShutdown)
+		}
+		e.mu.Unlock()
+		e.await(min(max(e.ShutdownGrace/4, time.Second), 5*time.Second), noRuns)
+	}
+	giveUp := time.Now().Add(max(time.Until(graceEnd), 5*time.Second))
+	select {
+	case <-claimerDone: // a claim that was under way has been given back
+	case <-time.After(time.Until(giveUp)):
+	}
+	e.await(time.Until(giveUp), func() bool { return e.fatal != nil || e.held == len(e.runningIDs()) })
+
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	var errs []error
+	for r := range e.runs {
+		for _, job := range r.jobs {
+			errs = append(errs, fmt.Errorf("pgwork: the handler of job %d (%q) ignored the end of its context "+
+				"and is still running; the job runs again when its lease expires", job.ID, job.Task))
+		}
+	}
+	if unstored := e.held - len(errs); unstored > 0 && e.fatal == nil {
+		errs = append(errs, fmt.Errorf("pgwork: stopped before the database took the outcomes of %d jobs; "+
+			"they run again when their lease expires", unstored))
+	}
+	for _, l := range e.leases {
+		l.expiry.Stop()
+	}
+	return errors.Join(errs...)
+}
+
+func (e *Engine) beginShutdown() {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.stopping = true
+	e.giveBackQueue()
+	e.restatus.raise()
+	e.settledUp.raise()
+}
+
+// await waits for a condition on what mu guards, and reports whether it came in time.
+func (e *Engine) await(limit time.Duration, condition func() bool) bool {
+	timeout := time.After(limit)
+	for {
+		e.mu.Lock()
+		met := condition()
+		e.mu.Unlock()
+		if met {
+			return true
+		}
+		select {
+		case <-e.quieted:
+		case <-timeout:
+			return false
+		}
+	}
+}
+
+func (e *Engine) fatalError() error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.fatal
+}
+
+// try makes one call to the store, with a deadline, and notes what it says about the connection.
+func (e *Engine) try(ctx context.Context, call func(context.Context) error) error {
+	bounded, cancel := context.WithTimeout(ctx, max(e.Lease/3, 10*time.Second))
+	defer cancel()
+	err := call(bounded)
+	if err != nil && ctx.Err() != nil {
+		return err
+	}
+
+	e.mu.Lock()
+	was, failedBefore := e.connected, !e.failedAt.IsZero()
+	e.connected = err == nil
+	if err != nil {
+		e.failedAt = time.Now()
+	}
+	fatal, isFatal := errors.AsType[*FatalError](err)
+	if isFatal && e.fatal == nil {
+		e.fatal = fatal.Err
+	}
+	e.mu.Unlock()
+
+	switch {
+	case isFatal:
+		e.stop()
+		e.quieted.raise()
+	case err != nil && (was || !failedBefore):
+		e.Logger.Warn("pgwork: a database call failed; retrying", "error", err)
+	case err == nil && !was && failedBefore:
+		e.Logger.Info("pgwork: the database answers again")
+	}
+	if was != (err == nil) {
+		e.restatus.raise()
+	}
+	return err
+}
+
+// persist repeats a call until it succeeds, and reports whether it did before ctx ended or the
+// store failed for good.
+func (e *Engine) persist(ctx context.Context, call func(context.Context) error) bool {
+	for failures := 0; ctx.Err() == nil; failures++ {
+		err := e.try(ctx, call)
+		if _, fatal := errors.AsType[*FatalError](err); fatal || err == nil {
+			return !fatal
+		}
+		Sleep(ctx, RetryDelay(failures))
+	}
+	return false
+}
+
+// RetryDelay is the pause after a number of earlier failures. It stays well below the time that
+// survivors of an outage get before their jobs are rescued.
+func RetryDelay(failures int) time.Duration {
+	d := 5 * time.Millisecond << min(failures, 6)
+	return d/2 + rand.N(d)
+}
+
+// Sleep waits for d, and reports whether ctx is still live.
+func Sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(d):
+		return true
+	}
+}
+
+// signal wakes one goroutine. Raises that it hasn't yet seen count as one.
+type signal chan struct{}
+
+func newSignal() signal { return make(signal, 1) }
+
+func (s signal) raise() {
+	select {
+	case s <- struct{}{}:
+	default:
+	}
+}

@@ -1,0 +1,228 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"time"
+)
+
+// A job that has been in suspectCrashes crashes runs beside no other such job, so that the next
+// crash can be pinned on it. On its lastTrial it runs beside nothing at all. The schema declares
+// it dead at one more.
+const (
+	suspectCrashes = 3
+	lastTrial      = 6
+)
+
+func (j *Job) onLastTrial() bool { return j.crashes() >= lastTrial }
+
+// run is one slot of the worker's concurrency, and the jobs that it is running. Its fields are
+// written under mu.
+type run struct {
+	jobs      []*Job
+	ctx       context.Context //nolint:containedctx // made under mu, so that it can be canceled at once
+	cancel    context.CancelCauseFunc
+	overdueAt time.Time // when its context ended or will end, if that is known
+	stuck     bool
+}
+
+func (r *run) interrupt(cause error) {
+	r.cancel(cause)
+	if now := time.Now(); r.overdueAt.IsZero() || now.Before(r.overdueAt) {
+		r.overdueAt = now
+	}
+}
+
+// dispatch queues newly claimed jobs and starts runs for them. The claim was sent at sentAt, when
+// Control had been called "controls" times.
+func (e *Engine) dispatch(jobs []*Job, sentAt time.Time, controls int) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	now := time.Now()
+	e.held += len(jobs)
+	admitted := jobs[:0]
+	for _, job := range jobs {
+		e.joinLease(job, sentAt, now)
+		if job.crashes() > 0 {
+			e.appetite.forget() // the fewer jobs share the next crash, the better
+		}
+		if job.crashes() >= suspectCrashes {
+			if e.suspect != nil {
+				job.Outcome.Delay = 100*time.Millisecond + rand.N(time.Second)
+				e.postponedUntil = now.Add(1200 * time.Millisecond)
+				e.finish([]*Job{job})
+				continue
+			}
+			e.suspect = job
+		}
+		admitted = append(admitted, job)
+	}
+	e.queue.add(admitted)
+	if e.stopping || len(e.news.snoozed) > 0 {
+		e.giveBackQueue()
+	}
+	for len(e.runs) < e.Concurrency {
+		r := &run{}
+		if !e.load(r, now) {
+			break
+		}
+		e.runs[r] = struct{}{}
+		go e.work(r)
+	}
+	if controls != e.controls {
+		e.giveBackQueue()
+		e.recheck.raise()
+	}
+	e.appetite.tally(now, len(e.runs) > 0)
+	e.watchQueue(now)
+}
+
+// load gives a run its next jobs, and reports whether there were any. It needs mu.
+func (e *Engine) load(r *run, now time.Time) bool {
+	if len(e.queue.jobs) > 0 && !e.queue.jobs[0].lease.alive(now) {
+		e.giveBackQueue()
+	}
+	if len(e.queue.jobs) == 0 {
+		return false
+	}
+	clear(r.jobs)
+	r.jobs = e.queue.take(r.jobs[:0], e.suspect)
+	r.ctx, r.cancel = context.WithCancelCause(e.handlerContext)
+	r.overdueAt, r.stuck = time.Time{}, false
+	if first := r.jobs[0]; first.task.Timeout > 0 && first != e.suspect {
+		r.overdueAt = now.Add(first.task.Timeout)
+	}
+	if len(e.queue.jobs) == 0 {
+		e.drained.raise()
+	}
+	return true
+}
+
+// work runs jobs until the queue is empty.
+func (e *Engine) work(r *run) {
+	exited := true
+	defer func() {
+		if exited && e.next(r) { // a handler called runtime.Goexit
+			go e.work(r)
+		}
+	}()
+	for more := true; more; more = e.next(r) {
+		if r.jobs[0].crashes() < suspectCrashes || e.openTrial(r) {
+			r.call()
+		}
+	}
+	exited = false
+}
+
+func (r *run) call() {
+	ctx, task := r.ctx, r.jobs[0].task
+	if task.Timeout > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, task.Timeout)
+		defer cancel()
+	}
+	task.Run(ctx, r.jobs)
+	if r.ctx.Err() == nil || errors.Is(ctx.Err(), context.DeadlineExceeded) {
+		return
+	}
+	for _, job := range r.jobs { // the worker ended this run, so a failure is not the job's
+		if o := &job.Outcome; o.Ending == Failed || o.Ending == Dead {
+			o.Ending, o.Delay = Interrupted, 0
+		}
+	}
+}
+
+// openTrial counts a crash against a suspect, to be taken back if it survives its run, and reports
+// whether the run may start.
+func (e *Engine) openTrial(r *run) bool {
+	job := r.jobs[0]
+	for job.onLastTrial() {
+		e.mu.Lock()
+		alone, stopping := e.held == 1, e.stopping
+		e.mu.Unlock()
+		if stopping {
+			return false
+		} else if alone {
+			break
+		}
+		select {
+		case <-e.settledUp:
+		case <-r.ctx.Done():
+			return false
+		}
+	}
+	accused := false
+	_ = e.try(r.ctx, func(ctx context.Context) (err error) { // without it the job simply goes back
+		accused, err = e.Store.Accuse(ctx, job)
+		return err
+	})
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if job.task.Timeout > 0 && r.overdueAt.IsZero() {
+		r.overdueAt = time.Now().Add(job.task.Timeout)
+	}
+	return accused
+}
+
+// next hands a run's outcomes to the settler and loads its next jobs. With none, the run is over.
+func (e *Engine) next(r *run) bool {
+	r.cancel(nil)
+	for _, job := range r.jobs {
+		e.logFailure(job)
+	}
+	now := time.Now()
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.appetite.runs++
+	e.finish(r.jobs)
+	more := e.load(r, now)
+	if !more {
+		delete(e.runs, r)
+		e.appetite.tally(now, len(e.runs) > 0)
+		e.quieted.raise()
+	}
+	if !more || e.queue.slots <= e.news.nudgeAtSlots {
+		e.news.nudgeAtSlots = -1
+		e.nudged.raise()
+	}
+	return more
+}
+
+// finish hands jobs to the settler. It needs mu.
+func (e *Engine) finish(jobs []*Job) {
+	if len(e.outcomes) == 0 {
+		e.ended.raise()
+	}
+	e.outcomes = append(e.outcomes, jobs...)
+	for _, job := range jobs {
+		job.Payload = nil
+		if job.Outcome.Ending == GroupSnoozed {
+			// The store holds the group once this is settled. Until then, the worker does.
+			e.news.snoozed = append(e.news.snoozed, snooze{job.Group, job.Outcome.Delay})
+			e.giveBackQueue()
+		}
+	}
+}
+
+func (e *Engine) logFailure(job *Job) {
+	switch o := &job.Outcome; {
+	case o.Completed:
+	case o.Ending == Failed:
+		e.Logger.Warn("pgwork: job failed", "task", job.Task, "id", job.ID, "attempt", job.Attempt(),
+			"retry_in", o.Delay.Round(time.Millisecond), "error", o.Report.Logged)
+	case o.Ending == Dead:
+		e.Logger.Error("pgwork: job is dead", "task", job.Task, "id", job.ID, "attempt", job.Attempt(),
+			"error", o.Report.Logged)
+	}
+}
+
+// runningIDs needs mu.
+func (e *Engine) runningIDs() (ids []int64) {
+	for r := range e.runs {
+		for _, job := range r.jobs {
+			ids = append(ids, job.ID)
+		}
+	}
+	return ids
+}

@@ -1,0 +1,169 @@
+package engine
+
+import (
+	"context"
+	"time"
+)
+
+const (
+	// settleLinger is how long outcomes wait for those of the jobs that are queued behind them.
+	settleLinger   = 5 * time.Millisecond
+	maxSettle      = 2 * MaxClaim
+	maxSettleBytes = 16 << 20
+)
+
+// settle stores outcomes, as many at a time as have gathered, until ctx ends.
+func (e *Engine) settle(ctx context.Context) {
+	var (
+		pending []*Job // outcomes that met a lock
+		retry   <-chan time.Time
+		retries int
+	)
+	for {
+		var batch []*Job
+		select {
+		case <-ctx.Done():
+			return
+		case <-retry:
+			batch, pending, retry = pending, nil, nil
+			retries++
+		case <-e.ended:
+			e.linger()
+			batch = e.takeOutcomes()
+		}
+		if len(batch) == 0 {
+			continue
+		}
+		var settled Settled
+		if !e.persist(ctx, func(ctx context.Context) (err error) {
+			settled, err = e.Store.Settle(ctx, batch, e.prepare(batch))
+			return err
+		}) {
+			return
+		}
+		pending = append(pending, e.release(batch, settled)...)
+		if len(pending) == 0 {
+			retries = 0
+		} else if retry == nil {
+			retry = time.After(RetryDelay(retries))
+		}
+	}
+}
+
+func (e *Engine) linger() {
+	e.mu.Lock()
+	select {
+	case <-e.drained:
+	default:
+	}
+	queued := len(e.queue.jobs) > 0
+	e.mu.Unlock()
+	if queued {
+		select {
+		case <-e.drained:
+		case <-time.After(settleLinger):
+		}
+	}
+}
+
+func (e *Engine) takeOutcomes() []*Job {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	n := 0
+	for bytes := 0; n < min(len(e.outcomes), maxSettle) && bytes < maxSettleBytes; n++ {
+		bytes += e.outcomes[n].Outcome.bytes()
+	}
+	batch := e.outcomes[:n:n]
+	if e.outcomes = append([]*Job(nil), e.outcomes[n:]...); len(e.outcomes) > 0 {
+		e.ended.raise()
+	}
+	return batch
+}
+
+// prepare returns the leases that a batch empties. It marks the jobs of lost leases as indirect:
+// this worker may hold them again under another lease, which a plain delete wouldn't tell apart.
+func (e *Engine) prepare(batch []*Job) (closing []int64) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	now := time.Now()
+	for _, job := range batch {
+		job.lease.settling = 0
+	}
+	for _, job := range batch {
+		l := job.lease
+		job.Outcome.Indirect = job.Outcome.Indirect || !l.alive(now)
+		if l.settling++; l.settling == l.jobs {
+			closing = append(closing, job.Lease)
+		}
+	}
+	return closing
+}
+
+// release lets go of the jobs whose outcomes were stored, and returns the rest.
+func (e *Engine) release(batch []*Job, settled Settled) (pending []*Job) {
+	unsettled := setOf(settled.Pending)
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	var activity *Activity
+	for _, job := range batch {
+		if unsettled[job.ID] {
+			job.Outcome.Indirect = true
+			pending = append(pending, job)
+			continue
+		}
+		e.held--
+		e.leaveLease(job)
+		if job == e.suspect {
+			e.suspect = nil
+		}
+		if job.limited {
+			e.news.freed = append(e.news.freed, job.Stream)
+		}
+		if activity == nil || activity.Task != job.Task {
+			activity = e.activityOf(job.Task)
+		}
+		switch o := &job.Outcome; {
+		case o.Ending == Succeeded || o.Completed:
+			activity.Succeeded++
+		case o.Ending == Failed || o.Ending == Dead:
+			activity.Failed++
+		case o.Ending == Returned && o.Delay == 0:
+			e.news.returned = true
+		}
+	}
+	if settled.Stirred {
+		e.woken.raise()
+	}
+	e.nudged.raise()
+	e.quieted.raise()
+	e.settledUp.raise()
+	return pending
+}
+
+// activityOf needs mu.
+func (e *Engine) activityOf(task string) *Activity {
+	a := e.activity[task]
+	if a == nil {
+		a = &Activity{Task: task}
+		e.activity[task] = a
+	}
+	return a
+}
+
+func (e *Engine) takeActivity() (all []Activity) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	for _, a := range e.activity {
+		all = append(all, *a)
+	}
+	clear(e.activity)
+	return all
+}
+
+func setOf(ids []int64) map[int64]bool {
+	set := make(map[int64]bool, len(ids))
+	for _, id := range ids {
+		set[id] = true
+	}
+	return set
+}

@@ -1,0 +1,83 @@
+package store
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	"github.com/pgwork/pgwork/internal/engine"
+)
+
+// InfoColumns selects, from the jobs view as j, the fields of a pgwork.JobInfo in their order.
+const InfoColumns = `j.id, j.task, j.state, j.attempt, j.max_attempts, j.priority, j.run_at,
+	coalesce(j.last_error, ''), j.meta, j.payload::text, coalesce(j.lane, ''), coalesce(j.group_name, ''),
+	coalesce(j.key, ''), coalesce(j.tick, '0001-01-01Z'), j.result::text, coalesce(j.parents, 0),
+	coalesce(j.parents_dead, 0), coalesce(j.parents_canceled, 0), j.errors, j.created_at,
+	coalesce(j.finished_at, '0001-01-01Z')`
+
+// Client makes the calls that run on an application's own connection or transaction.
+type Client struct {
+	Schema
+	enqueue string
+}
+
+// NewClient returns a client for a schema.
+func NewClient(schema Schema) *Client {
+	return &Client{schema, schema.SQL(`select ids, existing from pgwork.enqueue($1, $2, $3)`)}
+}
+
+// jobColumns returns the arguments of enqueue. Options are nil if no job has any.
+func jobColumns(jobs []engine.NewJob) (tasks, payloads, options []string) {
+	tasks, payloads = make([]string, len(jobs)), make([]string, len(jobs))
+	plain := true
+	for i, j := range jobs {
+		tasks[i], payloads[i] = j.Task, j.Payload
+		plain = plain && j.Options == ""
+	}
+	if !plain {
+		options = column(jobs, func(j engine.NewJob) string { return cmp.Or(j.Options, "{}") })
+	}
+	return tasks, payloads, options
+}
+
+// Enqueue returns the jobs' ids, and which of them were already there: nil if none has a key.
+func (c *Client) Enqueue(ctx context.Context, db DB, jobs []engine.NewJob) (ids []int64, existing []bool, err error) {
+	tasks, payloads, options := jobColumns(jobs)
+	err = db.QueryRow(ctx, c.enqueue, tasks, payloads, options).Scan(&ids, &existing)
+	return ids, existing, c.Explain(err)
+}
+
+func scalar[V any](ctx context.Context, c *Client, db DB, statement string, args ...any) (v V, err error) {
+	err = db.QueryRow(ctx, c.SQL(statement), args...).Scan(&v)
+	return v, c.Explain(err)
+}
+
+// Cancel returns whether the job was canceled, or nil if there is none.
+func (c *Client) Cancel(ctx context.Context, db DB, id int64) (*bool, error) {
+	return scalar[*bool](ctx, c, db, `select pgwork.cancel_job($1)`, id)
+}
+
+// CancelKey returns how many jobs it canceled.
+func (c *Client) CancelKey(ctx context.Context, db DB, task, key string) (int, error) {
+	return scalar[int](ctx, c, db, `select pgwork.cancel_key($1, $2)`, task, key)
+}
+
+// Complete marks a held job succeeded and enqueues what follows from it, or returns false if the
+// lease no longer holds it.
+func (c *Client) Complete(ctx context.Context, db DB, job *engine.Job, r engine.Report, idle time.Duration) (bool, error) {
+	tasks, payloads, options := jobColumns(r.Then)
+	return scalar[bool](ctx, c, db, `select pgwork.complete($1, $2, $3::text::json, $4, $5, $6, $7)`,
+		job.ID, job.Lease, nullIfZero(r.Result), min(idle, 24*time.Hour).Milliseconds(), tasks, payloads, options)
+}
+
+// Unfinished returns those of the jobs that exist and have yet to finish.
+func (c *Client) Unfinished(ctx context.Context, db DB, ids []int64) ([]int64, error) {
+	return scalar[[]int64](ctx, c, db, `select pgwork.unfinished($1)`, ids)
+}
+
+// SetLimit sets the rule for a "task" or a "group". With neither number it removes the rule.
+func (c *Client) SetLimit(ctx context.Context, db DB, scope, name string, concurrency, rate int, per time.Duration) error {
+	_, err := scalar[bool](ctx, c, db, `select true from pgwork.set_limit($1, $2, $3, $4, $5::bigint * interval '1 microsecond')`,
+		scope, name, nullIfZero(concurrency), nullIfZero(rate), nullIfZero(per.Microseconds()))
+	return err
+}

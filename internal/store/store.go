@@ -1,0 +1,88 @@
+// Package store calls the functions of schema.sql. It holds no policy.
+package store
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+)
+
+// ErrSchema says that the database's schema is not one that this release can use.
+var ErrSchema = errors.New("pgwork: the schema is missing or of the wrong version")
+
+// DB runs one statement that returns one row.
+type DB interface {
+	QueryRow(ctx context.Context, sql string, args ...any) pgx.Row
+}
+
+// Schema is the name of a queue's schema.
+type Schema string
+
+// SQL puts the quoted name in place of each "pgwork." in a statement.
+func (s Schema) SQL(statement string) string {
+	return strings.ReplaceAll(statement, "pgwork.", pgx.Identifier{string(s)}.Sanitize()+".")
+}
+
+// Explain adds the cure to an error that a missing schema or grant caused. It keeps the cause.
+func (s Schema) Explain(err error) error {
+	switch {
+	case err == nil || errors.Is(err, ErrSchema):
+		return err
+	case HasCode(err, codeNoSchema, codeNoFunction, codeNoTable):
+		return fmt.Errorf("%w: run Migrate, or \"pgwork migrate\", for schema %q: %w", ErrSchema, string(s), err)
+	case HasCode(err, codeNoPrivilege):
+		return fmt.Errorf("pgwork: this role lacks a grant on schema %q (see \"Roles\" in docs/production.md): %w", string(s), err)
+	}
+	return err
+}
+
+// Hopeless reports whether an error will recur until someone mends the schema or its grants.
+func Hopeless(err error) bool {
+	return errors.Is(err, ErrSchema) || HasCode(err, codeNoSchema, codeNoFunction, codeNoTable, codeNoPrivilege)
+}
+
+// Refused reports whether the database will never take a statement's arguments.
+func Refused(err error) bool { return HasCode(err, classBadData, classConstraint, classTooBig) }
+
+// SQLSTATEs, and classes of them.
+const (
+	codeNoSchema    = "3F000"
+	codeNoDatabase  = "3D000"
+	codeNoFunction  = "42883"
+	codeNoTable     = "42P01"
+	codeNoPrivilege = "42501"
+	codeLockTimeout = "55P03"
+	codeDeadlock    = "40P01"
+	classBadData    = "22"
+	classConstraint = "23"
+	classLogin      = "28"
+	classTooBig     = "54"
+)
+
+// HasCode reports whether err is PostgreSQL's, with a SQLSTATE that starts with one of these.
+func HasCode(err error, prefixes ...string) bool {
+	pgErr, ok := errors.AsType[*pgconn.PgError](err)
+	return ok && slices.ContainsFunc(prefixes, func(p string) bool { return strings.HasPrefix(pgErr.Code, p) })
+}
+
+// column projects rows onto one of their fields.
+func column[R, V any](rows []R, field func(R) V) []V {
+	values := make([]V, len(rows))
+	for i, row := range rows {
+		values[i] = field(row)
+	}
+	return values
+}
+
+func nullIfZero[V comparable](v V) *V {
+	var zero V
+	if v == zero {
+		return nil
+	}
+	return &v
+}

@@ -1,0 +1,192 @@
+package pgwork
+
+import (
+	"cmp"
+	"encoding/json"
+	"maps"
+	"math"
+	"slices"
+	"time"
+	"unicode/utf8"
+
+	"github.com/pgwork/pgwork/internal/engine"
+)
+
+// Spec is a job to be enqueued, made by [Task.With]. It is a value: each method returns a changed
+// copy, and the last call wins. What is wrong with a Spec is reported when it is enqueued.
+type Spec struct {
+	task    string
+	payload string
+	err     error    // from marshalling the payload
+	options *options // nil for none; never changed once set
+}
+
+// options is read by requested_jobs in schema.sql. Schedules store it, so its names are for good.
+type options struct {
+	At          time.Time         `json:"at,omitzero"`
+	Delay       float64           `json:"delay,omitempty"`
+	Priority    int               `json:"priority,omitempty"`
+	MaxAttempts *int              `json:"max_attempts,omitempty"`
+	Meta        map[string]string `json:"meta,omitempty"`
+	Lane        *string           `json:"lane,omitempty"`
+	Group       *string           `json:"group,omitempty"`
+	Key         string            `json:"key,omitempty"`
+	Mode        string            `json:"mode,omitempty"`
+	For         *float64          `json:"for,omitempty"`
+	Parents     map[int64]string  `json:"parents,omitempty"`
+	Tick        time.Time         `json:"tick,omitzero"`
+}
+
+func (s Spec) with(change func(*options)) Spec {
+	var o options
+	if s.options != nil {
+		o = *s.options
+	}
+	change(&o)
+	s.options = &o
+	return s
+}
+
+// Task returns the name of the job's task.
+func (s Spec) Task() string { return s.task }
+
+// At runs the job no earlier than t, on the database's clock. The zero time means now.
+func (s Spec) At(t time.Time) Spec {
+	if epoch := time.Unix(0, 0); !t.IsZero() && t.Before(epoch) {
+		t = epoch
+	}
+	return s.with(func(o *options) { o.At, o.Delay = t.UTC(), 0 })
+}
+
+// Delay runs the job no earlier than d from when it is enqueued, on the database's clock.
+func (s Spec) Delay(d time.Duration) Spec {
+	return s.with(func(o *options) { o.At, o.Delay = time.Time{}, max(d, 0).Seconds() })
+}
+
+// Priority orders ready jobs: lower runs first. The default is 0, and the range is an int32's.
+func (s Spec) Priority(p int) Spec { return s.with(func(o *options) { o.Priority = p }) }
+
+// MaxAttempts overrides the task's. It is at least 1.
+func (s Spec) MaxAttempts(n int) Spec { return s.with(func(o *options) { o.MaxAttempts = &n }) }
+
+// Meta attaches a string to the job, for middleware and for finding it. All of them may take 64 KiB.
+func (s Spec) Meta(key, value string) Spec {
+	return s.with(func(o *options) {
+		meta := map[string]string{}
+		maps.Copy(meta, o.Meta)
+		meta[key], o.Meta = value, meta
+	})
+}
+
+func (s Spec) keyed(key, mode string, window *float64) Spec {
+	return s.with(func(o *options) { o.Key, o.Mode, o.For = key, mode, window })
+}
+
+// Unique adds nothing while the task has an unfinished job with this key.
+func (s Spec) Unique(key string) Spec { return s.keyed(key, "unique", nil) }
+
+// UniqueFor is like [Spec.Unique], and also adds nothing within d of the first job, whatever became
+// of it: an idempotency key.
+func (s Spec) UniqueFor(key string, d time.Duration) Spec {
+	return s.keyed(key, "unique", new(d.Seconds()))
+}
+
+// Debounce replaces the task's waiting job with this key, run time and attempts too. If that job is
+// running, one successor waits for it to end, and takes over if it fails.
+func (s Spec) Debounce(key string) Spec { return s.keyed(key, "debounce", nil) }
+
+// Throttle is like [Spec.Debounce], but keeps the waiting job's run time, unless that is a retry's.
+func (s Spec) Throttle(key string) Spec { return s.keyed(key, "throttle", nil) }
+
+// Lane runs the job in line with all others of this name, whatever their task: one at a time, in
+// the order enqueued. A job for later, or with parents, joins the lane when it could first run.
+func (s Spec) Lane(name string) Spec { return s.with(func(o *options) { o.Lane = &name }) }
+
+// Group says whose job this is: a tenant, a host. Groups take turns within a priority, and
+// [Queue.LimitGroup] can limit them.
+func (s Spec) Group(name string) Spec { return s.with(func(o *options) { o.Group = &name }) }
+
+// After blocks the job until all of these have succeeded. A job that doesn't exist counts as
+// succeeded, so each must be committed already or enqueued in the same transaction.
+func (s Spec) After(ids ...int64) Spec { return s.waitingFor("after", ids) }
+
+// AfterFinished is like [Spec.After], but a parent may also be dead or canceled. [JobInfo] says how
+// many were.
+func (s Spec) AfterFinished(ids ...int64) Spec { return s.waitingFor("after_finished", ids) }
+
+func (s Spec) waitingFor(kind string, ids []int64) Spec {
+	return s.with(func(o *options) {
+		parents := make(map[int64]string, len(ids))
+		for id, k := range o.Parents {
+			if k != kind {
+				parents[id] = k
+			}
+		}
+		for _, id := range ids {
+			parents[id] = kind
+		}
+		o.Parents = parents
+	})
+}
+
+func (s Spec) encode() (engine.NewJob, error) {
+	job := engine.NewJob{Task: s.task, Payload: s.payload}
+	if err := cmp.Or(checkName("task name", s.task), s.err); err != nil || s.options == nil {
+		return job, err
+	}
+	if err := s.options.check(); err != nil {
+		return job, err
+	}
+	text, err := json.Marshal(s.options)
+	job.Options = string(text)
+	return job, err
+}
+
+func (o *options) check() error {
+	var errs []error
+	if o.Lane != nil {
+		errs = append(errs, checkName("lane", *o.Lane))
+	}
+	if o.Group != nil {
+		errs = append(errs, checkName("group", *o.Group))
+	}
+	if o.Mode != "" {
+		errs = append(errs, checkName("key", o.Key))
+	}
+	metaBytes := 0
+	for key, value := range o.Meta {
+		errs = append(errs, checkName("metadata key", key), checkText("metadata value", value))
+		metaBytes += len(key) + len(value)
+	}
+	switch {
+	case metaBytes > maxMetaBytes:
+		return invalid("the metadata is %d bytes long, and the limit is %d", metaBytes, maxMetaBytes)
+	case o.At.Year() > 9998:
+		return invalid("the run time is past the year 9998")
+	case o.Priority != int(int32(o.Priority)):
+		return invalid("priority %d doesn't fit 32 bits", o.Priority)
+	case o.MaxAttempts != nil && (*o.MaxAttempts < 1 || *o.MaxAttempts > math.MaxInt32):
+		return invalid("MaxAttempts is %d, and must be from 1 to %d", *o.MaxAttempts, math.MaxInt32)
+	case o.For != nil && *o.For <= 0:
+		return invalid("UniqueFor needs a positive duration")
+	case len(o.Parents) > maxParents:
+		return invalid("the job has %d parents, and the limit is %d", len(o.Parents), maxParents)
+	case len(o.Parents) > 0 && slices.Min(slices.Collect(maps.Keys(o.Parents))) <= 0:
+		return invalid("a parent's id is not positive")
+	}
+	return cmp.Or(errs...)
+}
+
+// marshal encodes a payload or a result.
+func marshal(what string, v any) (string, error) {
+	text, err := json.Marshal(v)
+	switch {
+	case err != nil:
+		return "", invalid("the %s can't be marshalled: %v", what, err)
+	case len(text) > maxPayloadBytes:
+		return "", invalid("the %s is %d bytes long, and the limit is 16 MiB", what, len(text))
+	case !utf8.Valid(text):
+		return "", invalid("the %s holds invalid UTF-8", what)
+	}
+	return string(text), nil
+}
