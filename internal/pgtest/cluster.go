@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 )
 
 const maxConnections = "max_connections=400"
@@ -132,18 +133,29 @@ func (s *Server) Standby(ctx context.Context) (*Server, error) {
 	if err != nil {
 		return nil, err
 	}
-	err = execSQL(ctx, s.URL,
-		"alter system set synchronous_standby_names = '*'",
-		"select pg_reload_conf()",
-		`do $$ begin
-			while not exists (select from pg_stat_replication where sync_state = 'sync') loop
-				perform pg_sleep(0.01), pg_stat_clear_snapshot();
-			end loop;
-		end $$`)
-	if err != nil {
+	if err := s.requireStandby(ctx); err != nil {
 		return nil, errors.Join(err, standby.Close())
 	}
 	return standby, nil
+}
+
+func (s *Server) requireStandby(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	err := execSQL(ctx, s.URL, "alter system set synchronous_standby_names = '*'", "select pg_reload_conf()")
+	if err != nil {
+		return err
+	}
+	// The loop can't be in SQL, since a session takes up new settings only between statements.
+	const inSync = "do $$ begin assert exists (select from pg_stat_replication where sync_state = 'sync'); end $$"
+	for execSQL(ctx, s.URL, inSync) != nil {
+		if ctx.Err() != nil {
+			return fmt.Errorf("waiting for the standby: %w", ctx.Err())
+		}
+		time.Sleep(10 * time.Millisecond)
+	}
+	// It is the checkpointer that tells sessions to wait, so have it wake and see the setting.
+	return execSQL(ctx, s.URL, "checkpoint")
 }
 
 // Promote makes a standby a primary that waits for no standby, and returns when it takes writes.
