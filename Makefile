@@ -7,6 +7,9 @@ export PATH := $(TOOLS)/node/bin:$(PATH)
 MODULES := . $(patsubst %/go.mod,%,$(wildcard */go.mod))
 VERSIONS := 14 18
 
+# Keeps make from expanding the $ in a regular expression.
+override ARGS := $(value ARGS)
+
 .PHONY: demo dashboard test test-versions torture lint bench server test-programs
 
 demo: example-quickstart
@@ -16,7 +19,7 @@ dashboard: example-dashboard
 example-%: server
 	go run ./examples/$* $(ARGS)
 
-test: test-programs
+test: test-programs bench/graphile/node_modules
 	for module in $(MODULES); do go -C $$module test -race $(ARGS) ./... || exit; done
 
 test-versions: test-programs
@@ -28,6 +31,15 @@ test-versions: test-programs
 torture:
 	@scripts/need postgresql pgbouncer
 	go run ./internal/torture/cmd/torture $(ARGS)
+
+bench: bench/graphile/node_modules
+	@scripts/need postgresql pgbouncer node
+	go -C bench run . $(ARGS)
+
+bench/graphile/node_modules: bench/graphile/package-lock.json
+	@scripts/need node
+	cd bench/graphile && npm ci --no-audit --no-fund --ignore-scripts
+	@touch $@
 
 lint:
 	@scripts/need golangci-lint
