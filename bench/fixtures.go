@@ -17,7 +17,7 @@ type step func(*trial, context.Context) error
 
 const (
 	blockedLanes = 10
-	limitedRate  = 1000 // jobs a second
+	limitedJobs  = 4000
 	claimSlack   = 50 * time.Millisecond
 )
 
@@ -76,8 +76,11 @@ func holdGroup(name string) step {
 	})
 }
 
+// allowedRate, in jobs a second, makes the limited jobs last four periods at any scale.
+func (t *trial) allowedRate() int { return t.scaled(limitedJobs) / 4 }
+
 var limitRate = withQueue(func(ctx context.Context, t *trial, q *pgwork.Queue) error {
-	return q.LimitTask(ctx, t.db, taskName(0), pgwork.Limit{Rate: t.scaled(limitedRate), Per: time.Second})
+	return q.LimitTask(ctx, t.db, taskName(0), pgwork.Limit{Rate: t.allowedRate(), Per: time.Second})
 })
 
 func fanIn(parents int) step {

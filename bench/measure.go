@@ -30,14 +30,11 @@ var (
 )
 
 // drain times workers from the call that starts them until a graceful stop, sent as the last
-// handler starts, has returned. All three libraries store their outcomes before that, and the
+// handler starts, has returned. The outcomes are stored by then, and the
 // audit confirms it, so no query has to watch the run.
 func (t *trial) drain(ctx context.Context) error {
-	var firstLSN string
-	if err := t.db.QueryRow(ctx, "select pg_current_wal_insert_lsn()::text").Scan(&firstLSN); err != nil {
-		return err
-	}
-	if err := t.load(ctx); err != nil {
+	var walEmpty, walLoaded, walDrained float64
+	if err := errors.Join(t.readWAL(ctx, &walEmpty), t.load(ctx), t.readWAL(ctx, &walLoaded)); err != nil {
 		return err
 	}
 	start := time.Now()
@@ -49,8 +46,7 @@ func (t *trial) drain(ctx context.Context) error {
 	}
 	took := time.Since(start)
 
-	var wal float64
-	if err := t.db.QueryRow(ctx, "select pg_current_wal_insert_lsn() - $1::text::pg_lsn", firstLSN).Scan(&wal); err != nil {
+	if err := t.readWAL(ctx, &walDrained); err != nil {
 		return err
 	}
 	if megabytes, ok := t.workers[0].peakMegabytes(); ok {
@@ -66,11 +62,15 @@ func (t *trial) drain(ctx context.Context) error {
 	ran, loaded := float64(all.Count), float64(t.numbered)
 	t.values[worked] = ran / took.Seconds()
 	t.values[eachJob] = milliseconds(took) / ran
-	t.values[walBytes] = wal / loaded // too low, if capped
+	t.values[walBytes] = (walLoaded-walEmpty)/loaded + (walDrained-walLoaded)/ran
 	if len(all.Waits) > 0 {
 		t.rateFigures(all.Waits)
 	}
 	return nil
+}
+
+func (t *trial) readWAL(ctx context.Context, position *float64) error {
+	return t.db.QueryRow(ctx, "select pg_current_wal_insert_lsn() - '0/0'").Scan(position)
 }
 
 func (t *trial) stopAfter(numbered, strays int) error {
@@ -83,7 +83,7 @@ func (t *trial) stopAfter(numbered, strays int) error {
 
 // rateFigures compares the times at which jobs started with the rate limit.
 func (t *trial) rateFigures(starts []time.Duration) {
-	allowed := t.scaled(limitedRate)
+	allowed := t.allowedRate()
 	// The limit counts claims, and a handler starts a little after its claim.
 	window, peak := time.Second-claimSlack, 0
 	for first, last := 0, 0; last < len(starts); last++ {

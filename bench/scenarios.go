@@ -112,7 +112,7 @@ var scenarios = []scenario{
 	{name: "behind-limit", measure: drain, before: holdGroup("held"), strays: 1,
 		backlog: []batch{{Count: 1_000_000, Decoy: true, Group: "held"}, {Count: 300_000}},
 		rows:    []row{{title: "drain behind 1,000,000 jobs that a limit holds", metric: worked, ratio: 0.8, own: plainRate}}},
-	{name: "rate-limit", measure: drain, before: limitRate, backlog: []batch{{Count: 4 * limitedRate, Stamp: true}}, rows: []row{
+	{name: "rate-limit", measure: drain, before: limitRate, backlog: []batch{{Count: limitedJobs, Stamp: true}}, rows: []row{
 		{title: "share used of a limit of 1,000 a second", metric: rateUsed, bound: 95},
 		{title: "most starts in any 950 ms, as a share of it", metric: ratePeak, bound: 100},
 	}},

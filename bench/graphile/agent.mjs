@@ -129,6 +129,8 @@ const operations = {
   },
   async stop() {
     await runner.stop();
+    // Without batching, the last outcome may still be on its way.
+    while (pgPool.waitingCount || pgPool.idleCount < pgPool.totalCount) await sleep(1);
   },
   progress: () => ({ Count: tally.Count, Strays: tally.Strays }),
   report: () => ({ ...tally, Seen: seen.toString("base64") }),
