@@ -360,19 +360,20 @@ returns timestamptz language sql stable as $$
 $$;
 
 -- Reads enqueue's arguments as rows. A job's options, each optional, are: at, or delay in seconds;
--- priority; max_attempts; meta; lane; group; tick; parents, from id to edge kind; and key, with
--- mode (unique, debounce or throttle), for in seconds, and append.
+-- priority; max_attempts; meta; lane; group; tick; parents, from id to edge kind; key, with
+-- mode (unique, debounce or throttle), for in seconds, and append; and for imports, attempts and errors.
 create or replace function requested_jobs(
   ids bigint[], places bigint[], tasks text[], payloads json[], options jsonb[], now timestamptz)
 returns table (
   id bigint, place bigint, task text, payload json, run_at timestamptz, priority integer,
   max_attempts integer, meta jsonb, lane text, group_name text, key text, tick timestamptz,
-  waits boolean, parents integer)
+  attempts integer, errors jsonb, waits boolean, parents integer)
 language sql stable as $$
   select u.id, u.place, u.task::label::text, u.payload, requested_run_at(u.o, now),
          coalesce((u.o -> 'priority')::integer, 0), (u.o -> 'max_attempts')::integer, u.o -> 'meta',
          (u.o ->> 'lane')::label::text, coalesce((u.o ->> 'group')::label::text, ''), u.o ->> 'key',
-         (u.o ->> 'tick')::timestamptz, coalesce(u.o ? 'parents', false),
+         (u.o ->> 'tick')::timestamptz, coalesce((u.o -> 'attempts')::integer, 0), u.o -> 'errors',
+         coalesce(u.o ? 'parents', false),
          case when u.o ? 'parents' then
            (select nullif(count(*), 0)::integer from jsonb_each_text(u.o -> 'parents') p where p.value like 'after%')
          end
@@ -567,12 +568,12 @@ begin
 
   first_new := ids[coalesce(array_position(existing, false), 1)];
   insert into job (id, due_at, run_at, created_at, state, priority, size, rings, task, group_name, payload,
-                   lane, lane_place, key, max_attempts, meta, tick, parents)
+                   lane, lane_place, key, max_attempts, meta, tick, parents, attempts, errors)
   select r.id, greatest(r.run_at, now), r.run_at, now,
          case when r.waits then 'blocked' else waiting_state(r.run_at, r.lane, null, now) end,
          r.priority, octet_length(r.payload::text), r.id = first_new, r.task, r.group_name, r.payload,
          r.lane, case when r.lane is not null and not r.waits and r.run_at <= now then r.place end,
-         r.key, r.max_attempts, r.meta, r.tick, r.parents
+         r.key, r.max_attempts, r.meta, r.tick, r.parents, r.attempts, r.errors
   from requested_jobs(ids, places, tasks, payloads, options, now) r;
 
   select array_agg(distinct u.o ->> 'lane' collate "C") filter (where u.o ? 'lane'), bool_or(u.o ? 'parents')
@@ -830,11 +831,12 @@ end $$;
 
 -- Takes up to its quota from each picked stream, in order, until "total" jobs or "max_bytes" are
 -- reached. Limited jobs, "room" of them at most, get a lease of their own, so that counting them
--- never reads the others. A row with no id tells what a limit did to its pick.
+-- never reads the others. A row with no id tells what a limit did to its pick. A time that is null
+-- equals due_at.
 create or replace function claim(
   tasks text[], priorities integer[], groups text[], from_due_ats timestamptz[], from_ids bigint[], quotas integer[],
   worker_id text, lease_for interval, total integer, room integer, max_bytes integer)
-returns table (pick integer, lease bigint, id bigint, due_at timestamptz, run_at timestamptz,
+returns table (pick integer, lease bigint, id bigint, address tid, due_at timestamptz, run_at timestamptz,
                created_at timestamptz, payload json, details json)
 language plpgsql security definer set search_path from current as $$
 declare
@@ -846,6 +848,11 @@ declare
   names text[];
   name text;
   spent text;
+  tids tid[];
+  ids bigint[];
+  picks integer[];
+  sizes integer[];
+  bytes bigint;
 begin
   if exists (select from limit_rule) or exists (select from hold) then
     allowed := allowances(tasks, groups);
@@ -875,13 +882,14 @@ begin
     end loop;
   end if;
 
-  return query
-  with locked as (
-    select p.pick, free.ctid as tid, free.size
-    from unnest(tasks, priorities, groups, from_due_ats, from_ids, quotas)
-         with ordinality p (task, priority, group_name, due_at, id, quota, pick),
+  select array_agg(l.tid), array_agg(l.id), array_agg(l.pick), array_agg(l.size), sum(l.size)
+  into tids, ids, picks, sizes, bytes
+  from (
+    select p.pick, free.*
+    from (select unnest(tasks), unnest(priorities), unnest(groups), unnest(from_due_ats), unnest(from_ids),
+                 unnest(quotas), generate_series(1, cardinality(tasks))) p (task, priority, group_name, due_at, id, quota, pick),
     lateral (
-      select j.ctid, j.size + coalesce(pg_column_size(j.meta), 0) + coalesce(pg_column_size(j.errors), 0) as size
+      select j.ctid as tid, j.id, j.size + coalesce(pg_column_size(j.meta), 0) + coalesce(pg_column_size(j.errors), 0) as size
       from job j
       where j.state = 'ready' and j.lease is null and j.task = p.task and j.priority = p.priority
         and j.group_name = p.group_name and (j.due_at, j.id) >= (p.due_at, p.id)
@@ -889,27 +897,39 @@ begin
       for no key update skip locked
     ) free
     limit total
-  ), claimed as (
-    update job j set lease = leases[l.pick]
-    from (select l.*, sum(l.size) over (rows unbounded preceding) - l.size as bytes_before from locked l) l
-    where j.ctid = l.tid and l.bytes_before < max_bytes
-    returning l.pick::integer, j.lease, j.id, j.due_at, j.run_at, j.created_at, j.payload,
-      case when j.attempts > 0 or j.crashes > 0
-             or num_nonnulls(j.lane, j.key, j.max_attempts, j.meta, j.tick, j.parents, j.errors) > 0 then
-        json_build_object('attempts', j.attempts, 'crashes', j.crashes, 'lane', j.lane, 'key', j.key,
-          'max_attempts', j.max_attempts, 'meta', j.meta, 'tick', j.tick, 'parents', j.parents,
-          'parents_dead', j.parents_dead, 'parents_canceled', j.parents_canceled, 'errors', j.errors)
-      end
-  ), leased as (
-    insert into lease (id, worker, claimed_at, expires_at, tasks, groups, job_ids)
-    select p.lease, worker_id, now, clock_timestamp() + lease_for, p.tasks, p.groups, c.ids
+  ) l;
+  if tids is null then
+    return;
+  elsif bytes > max_bytes then
+    select count(*) into total
+    from (select sum(u.size) over (rows unbounded preceding) - u.size from unnest(sizes) u (size)) s (before)
+    where s.before < max_bytes;
+    tids := tids[:total]; ids := ids[:total]; picks := picks[:total];
+  end if;
+
+  if limited_lease is null then
+    insert into lease values (leases[1], worker_id, now, clock_timestamp() + lease_for, false, tasks, groups, ids);
+  else
+    insert into lease
+    select p.lease, worker_id, now, clock_timestamp() + lease_for, false, p.tasks, p.groups, c.ids
     from (select u.lease, array_agg(u.task) as tasks, array_agg(u.group_name) as groups
           from unnest(leases, tasks, groups, quotas) u (lease, task, group_name, quota)
           where u.quota > 0 group by 1) p,
-         lateral (select array_agg(c.id) as ids from claimed c where c.lease = p.lease) c
-    where c.ids is not null
-  )
-  select * from claimed;
+         lateral (select array_agg(u.id) as ids from (select unnest(ids), unnest(picks)) u (id, pick)
+                  where leases[u.pick] = p.lease) c
+    where c.ids is not null;
+  end if;
+
+  return query
+  update job j set lease = leases[l.pick]
+  from (select unnest(tids), unnest(picks)) l (tid, pick)
+  where j.ctid = l.tid
+  returning l.pick, j.lease, j.id, j.ctid, j.due_at, nullif(j.run_at, j.due_at), nullif(j.created_at, j.due_at), j.payload,
+    case when j.attempts > 0 or j.crashes > 0
+           or num_nonnulls(j.lane, j.key, j.max_attempts, j.meta, j.tick, j.parents, j.errors) > 0 then
+      json_build_array(j.attempts, j.crashes, j.lane, j.key, j.max_attempts, j.meta, j.tick,
+                       j.parents, j.parents_dead, j.parents_canceled, j.errors)
+    end;
 
   if granted <> '{}' then
     perform charge_lease(limited_lease, allowed);
@@ -1140,48 +1160,55 @@ begin
   having count(*) > 0;
 end $$;
 
--- Stores a worker's outcomes. "done" are plain successes, which are simply deleted; the rest are
+-- Deletes plain successes, found where their claim left them. A row that has moved, or that anyone
+-- else has locked since (xmax), is passed over; the timeout covers a lock taken at the last instant.
+create or replace function delete_done(
+  ids bigint[], addresses tid[], leases bigint[],
+  out deleted bigint[], out lanes text[], out keys text[], out key_tasks text[])
+language plpgsql set lock_timeout = '10ms' as $$
+begin
+  with gone as (
+    delete from job j
+    where j.ctid = any (addresses) and (j.xmax = j.xmin or j.xmax = 0) and j.lease = any (leases) and j.verdict is null
+      and (j.id in (select unnest(ids))) is true
+    returning j.id, j.lane, j.key, j.task
+  )
+  select array_agg(g.id), array_agg(g.lane) filter (where g.lane is not null),
+         array_agg(g.key) filter (where g.key is not null), array_agg(g.task) filter (where g.key is not null)
+  into deleted, lanes, keys, key_tasks from gone g;
+end $$;
+
+-- Stores a worker's outcomes. "done" are as for delete_done, and the rest
 -- as for release, with the jobs that follow from them. "closing" are the leases that this empties.
 -- "stirred" says that there may be new work.
 create or replace function settle(
-  done bigint[], done_leases bigint[],
+  done bigint[], done_addresses tid[], done_leases bigint[],
   ids bigint[], leases bigint[], outcomes text[], delays interval[], keeps interval[], messages text[], results json[],
   then_owners bigint[], then_tasks text[], then_payloads json[], then_options jsonb[], closing bigint[],
   out pending bigint[], out stirred boolean)
 language plpgsql security definer set search_path from current as $$
 declare
   now timestamptz := clock_timestamp();
-  deleted bigint[];
-  lanes text[];
-  keys text[];
-  key_tasks text[];
   marked boolean := false;
   r record;
+  rest record;
 begin
   stirred := false;
   if cardinality(done) > 0 then
-    with gone as (
-      delete from job j where j.ctid = any (array(
-        select h.ctid from job h where h.id = any (done) and h.lease = any (done_leases) and h.verdict is null
-        for update skip locked))
-      returning j.id, j.lane, j.key, j.task
-    )
-    select array_agg(g.id), array_agg(g.lane) filter (where g.lane is not null),
-           array_agg(g.key) filter (where g.key is not null), array_agg(g.task) filter (where g.key is not null)
-    into deleted, lanes, keys, key_tasks from gone g;
-    if cardinality(deleted) is distinct from cardinality(done) then
-      pending := array(select unnest(done) except select unnest(deleted));
+    r := delete_done(done, done_addresses, done_leases);
+    if cardinality(r.deleted) is distinct from cardinality(done) then
+      pending := array(select unnest(done) except select unnest(r.deleted));
     end if;
-    marked := aftermath(false, deleted, deleted, lanes, keys, key_tasks);
+    marked := aftermath(false, r.deleted, r.deleted, r.lanes, r.keys, r.key_tasks);
   end if;
 
   if cardinality(ids) > 0 then
-    r := release(ids, leases, outcomes, delays, keeps, messages, results);
-    pending := pending || r.pending;
-    marked := marked or r.marked;
-    stirred := r.requeued;
+    rest := release(ids, leases, outcomes, delays, keeps, messages, results);
+    pending := pending || rest.pending;
+    marked := marked or rest.marked;
+    stirred := rest.requeued;
     if cardinality(then_owners) > 0 then
-      perform enqueue_owned(r.succeeded, then_owners, then_tasks, then_payloads, then_options);
+      perform enqueue_owned(rest.succeeded, then_owners, then_tasks, then_payloads, then_options);
       stirred := true;
     end if;
   end if;
@@ -1558,6 +1585,7 @@ declare
   keys text[];
   key_tasks text[];
   r record;
+  turned record;
   woken boolean := false;
 begin
   if not try_lock('advance') then
@@ -1583,9 +1611,9 @@ begin
     perform mark(false, parents => r.again, delay => retry);
   end if;
   if cardinality(lanes) > 0 then
-    select * into r from move_lanes(lanes);
-    woken := woken or r.moved > 0;
-    perform mark(false, lanes => r.again, delay => retry);
+    turned := move_lanes(lanes);
+    woken := woken or turned.moved > 0;
+    perform mark(false, lanes => turned.again, delay => retry);
   end if;
   if cardinality(keys) > 0 then
     perform drop_keys(keys, key_tasks);

@@ -38,7 +38,9 @@ func (p Position) compare(q Position) int {
 type Job struct {
 	*Stream
 	Position
-	Lease     int64
+	Lease int64
+	// Address is the store's hint of where the job lies.
+	Address   int64
 	RunAt     time.Time
 	CreatedAt time.Time
 	Payload   []byte
@@ -53,19 +55,19 @@ type Job struct {
 
 // Details are the parts of a job that most jobs lack.
 type Details struct {
-	Attempts        int               `json:"attempts"`
-	Crashes         int               `json:"crashes"`
-	MaxAttempts     int               `json:"max_attempts"`
-	Lane            string            `json:"lane"`
-	Key             string            `json:"key"`
-	Meta            map[string]string `json:"meta"`
-	Tick            time.Time         `json:"tick"`
-	Parents         int               `json:"parents"`
-	ParentsDead     int               `json:"parents_dead"`
-	ParentsCanceled int               `json:"parents_canceled"`
-	Errors          []AttemptError    `json:"errors"`
+	Attempts        int
+	Crashes         int
+	MaxAttempts     int
+	Lane            string
+	Key             string
+	Meta            map[string]string
+	Tick            time.Time
+	Parents         int
+	ParentsDead     int
+	ParentsCanceled int
+	Errors          []AttemptError
 	// Bytes is the size of all this as it was read.
-	Bytes int `json:"-"`
+	Bytes int
 }
 
 // AttemptError is how an earlier attempt failed.

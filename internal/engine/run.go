@@ -2,7 +2,6 @@ package engine
 
 import (
 	"context"
-	"errors"
 	"math/rand/v2"
 	"time"
 )
@@ -21,15 +20,14 @@ func (j *Job) onLastTrial() bool { return j.crashes() >= lastTrial }
 // written under mu.
 type run struct {
 	jobs      []*Job
-	ctx       context.Context //nolint:containedctx // made under mu, so that it can be canceled at once
-	cancel    context.CancelCauseFunc
+	ctx       *runContext
 	overdueAt time.Time // when its context ended or will end, if that is known
 	stuck     bool
 }
 
 func (r *run) interrupt(cause error) {
-	r.cancel(cause)
-	if now := time.Now(); r.overdueAt.IsZero() || now.Before(r.overdueAt) {
+	now := time.Now()
+	if r.ctx.end(cause, now); r.overdueAt.IsZero() || now.Before(r.overdueAt) {
 		r.overdueAt = now
 	}
 }
@@ -88,15 +86,20 @@ func (e *Engine) load(r *run, now time.Time) bool {
 	}
 	clear(r.jobs)
 	r.jobs = e.queue.take(r.jobs[:0], e.suspect)
-	r.ctx, r.cancel = context.WithCancelCause(e.handlerContext)
-	r.overdueAt, r.stuck = time.Time{}, false
-	if first := r.jobs[0]; first.task.Timeout > 0 && first != e.suspect {
-		r.overdueAt = now.Add(first.task.Timeout)
-	}
+	e.startClock(r, now, r.jobs[0] != e.suspect)
 	if len(e.queue.jobs) == 0 {
 		e.drained.raise()
 	}
 	return true
+}
+
+// startClock gives a run a new context. It needs mu.
+func (e *Engine) startClock(r *run, now time.Time, timed bool) {
+	r.ctx, r.stuck = &runContext{values: e.handlerContext}, false
+	if timeout := r.jobs[0].task.Timeout; timed && timeout > 0 {
+		r.ctx.deadline = now.Add(timeout)
+	}
+	r.overdueAt = r.ctx.deadline
 }
 
 // work runs jobs until the queue is empty.
@@ -109,28 +112,10 @@ func (e *Engine) work(r *run) {
 	}()
 	for more := true; more; more = e.next(r) {
 		if r.jobs[0].crashes() < suspectCrashes || e.openTrial(r) {
-			r.call()
+			r.jobs[0].task.Run(r.ctx, r.jobs)
 		}
 	}
 	exited = false
-}
-
-func (r *run) call() {
-	ctx, task := r.ctx, r.jobs[0].task
-	if task.Timeout > 0 {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, task.Timeout)
-		defer cancel()
-	}
-	task.Run(ctx, r.jobs)
-	if r.ctx.Err() == nil || errors.Is(ctx.Err(), context.DeadlineExceeded) {
-		return
-	}
-	for _, job := range r.jobs { // the worker ended this run, so a failure is not the job's
-		if o := &job.Outcome; o.Ending == Failed || o.Ending == Dead {
-			o.Ending, o.Delay = Interrupted, 0
-		}
-	}
 }
 
 // openTrial counts a crash against a suspect, to be taken back if it survives its run, and reports
@@ -159,19 +144,25 @@ func (e *Engine) openTrial(r *run) bool {
 	})
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if job.task.Timeout > 0 && r.overdueAt.IsZero() {
-		r.overdueAt = time.Now().Add(job.task.Timeout)
+	if accused && r.ctx.Err() == nil {
+		r.ctx.end(context.Canceled, time.Now())
+		e.startClock(r, time.Now(), true)
 	}
 	return accused
 }
 
 // next hands a run's outcomes to the settler and loads its next jobs. With none, the run is over.
 func (e *Engine) next(r *run) bool {
-	r.cancel(nil)
-	for _, job := range r.jobs {
-		e.logFailure(job)
-	}
 	now := time.Now()
+	interrupted := r.ctx.end(context.Canceled, now)
+	for _, job := range r.jobs {
+		if o := &job.Outcome; interrupted && (o.Ending == Failed || o.Ending == Dead) {
+			o.Ending, o.Delay = Interrupted, 0 // the worker ended this run, so the failure is not the job's
+		}
+		if e.logFailure(job) {
+			now = time.Now()
+		}
+	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.appetite.runs++
@@ -205,16 +196,18 @@ func (e *Engine) finish(jobs []*Job) {
 	}
 }
 
-func (e *Engine) logFailure(job *Job) {
+func (e *Engine) logFailure(job *Job) (logged bool) {
 	switch o := &job.Outcome; {
-	case o.Completed:
+	case o.Completed || (o.Ending != Failed && o.Ending != Dead):
+		return false
 	case o.Ending == Failed:
 		e.Logger.Warn("pgwork: job failed", "task", job.Task, "id", job.ID, "attempt", job.Attempt(),
 			"retry_in", o.Delay.Round(time.Millisecond), "error", o.Report.Logged)
-	case o.Ending == Dead:
+	default:
 		e.Logger.Error("pgwork: job is dead", "task", job.Task, "id", job.ID, "attempt", job.Attempt(),
 			"error", o.Report.Logged)
 	}
+	return true
 }
 
 // runningIDs needs mu.

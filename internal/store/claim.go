@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"time"
@@ -88,20 +89,20 @@ func (w *Worker) Peek(ctx context.Context, picks []engine.Pick, total int) ([][]
 func (w *Worker) Claim(ctx context.Context, c engine.Claim) ([]engine.Yield, error) {
 	yields := make([]engine.Yield, len(c.Picks))
 	tx := w.begin()
-	tx.queue(`select pick, lease, id, due_at, run_at, created_at, payload, details
+	tx.queue(`select pick, lease, id, address, due_at, run_at, created_at, payload, details
 		from pgwork.claim($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)`,
 		pickArgs(c.Picks, w.id, w.Lease, c.Total, c.Room, c.MaxBytes)...,
 	).Query(func(rows pgx.Rows) error {
 		var (
-			pick                    int32
-			lease, id               pgtype.Int8
+			pick, lease, id         pgtype.Int8
+			address                 pgtype.TID
 			dueAt, runAt, createdAt pgtype.Timestamptz
 			payload, details        []byte
 			slab                    []engine.Job
 		)
-		dest := []any{&pick, &lease, &id, &dueAt, &runAt, &createdAt, &payload, &details}
+		dest := []any{&pick, &lease, &id, &address, &dueAt, &runAt, &createdAt, &payload, &details}
 		_, err := pgx.ForEachRow(rows, dest, func() error {
-			y := &yields[pick-1]
+			y := &yields[pick.Int64-1]
 			if !id.Valid {
 				return json.Unmarshal(details, &y.Limit)
 			}
@@ -110,13 +111,18 @@ func (w *Worker) Claim(ctx context.Context, c engine.Claim) ([]engine.Yield, err
 			}
 			job := &slab[0]
 			slab, y.Jobs = slab[1:], append(y.Jobs, job)
-			job.Stream, job.Lease, job.ID, job.Payload = c.Picks[pick-1].Stream, lease.Int64, id.Int64, payload
-			job.DueAt, job.RunAt, job.CreatedAt = dueAt.Time, runAt.Time, createdAt.Time
+			job.Stream, job.Lease, job.ID, job.Payload = c.Picks[pick.Int64-1].Stream, lease.Int64, id.Int64, payload
+			job.Address = int64(address.BlockNumber)<<16 | int64(address.OffsetNumber)
+			job.DueAt, job.RunAt, job.CreatedAt = dueAt.Time, cmp.Or(runAt.Time, dueAt.Time), cmp.Or(createdAt.Time, dueAt.Time)
 			if details == nil {
 				return nil
 			}
-			job.Details = &engine.Details{Bytes: len(details)}
-			return json.Unmarshal(details, job.Details)
+			d := &engine.Details{Bytes: len(details)}
+			job.Details = d
+			return json.Unmarshal(details, &[]any{
+				&d.Attempts, &d.Crashes, &d.Lane, &d.Key, &d.MaxAttempts, &d.Meta, &d.Tick,
+				&d.Parents, &d.ParentsDead, &d.ParentsCanceled, &d.Errors,
+			})
 		})
 		return err
 	})

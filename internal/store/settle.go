@@ -6,6 +6,8 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/jackc/pgx/v5/pgtype"
+
 	"github.com/pgwork/pgwork/internal/engine"
 )
 
@@ -50,6 +52,7 @@ func (w *Worker) Settle(ctx context.Context, jobs []*engine.Job, closing []int64
 func (w *Worker) settle(ctx context.Context, jobs []*engine.Job, closing []int64) (s engine.Settled, err error) {
 	var (
 		done               = make([]int64, 0, len(jobs))
+		addresses          = make([]pgtype.TID, 0, len(jobs))
 		doneLeases, owners []int64
 		rest               []*engine.Job
 		then               []engine.NewJob
@@ -57,6 +60,7 @@ func (w *Worker) settle(ctx context.Context, jobs []*engine.Job, closing []int64
 	for _, job := range jobs {
 		o := &job.Outcome
 		if o.Ending == engine.Succeeded && o.Keep == 0 && o.Report == nil && !o.Indirect {
+			addresses = append(addresses, pgtype.TID{BlockNumber: uint32(job.Address >> 16), OffsetNumber: uint16(job.Address), Valid: true})
 			if done = append(done, job.ID); len(doneLeases) == 0 || doneLeases[len(doneLeases)-1] != job.Lease {
 				doneLeases = append(doneLeases, job.Lease)
 			}
@@ -67,12 +71,11 @@ func (w *Worker) settle(ctx context.Context, jobs []*engine.Job, closing []int64
 			owners, then = append(owners, job.ID), append(then, next)
 		}
 	}
-	slices.Sort(done)
 	slices.Sort(doneLeases)
 	tasks, payloads, options := jobColumns(then)
 	err = w.call(ctx, `select pending, stirred
-		from pgwork.settle($1, $2, $3, $4, $5, $6, $7, $8, $9::text[]::json[], $10, $11, $12, $13, $14)`, []any{
-		done, slices.Compact(doneLeases),
+		from pgwork.settle($1, $2, $3, $4, $5, $6, $7, $8, $9, $10::text[]::json[], $11, $12, $13, $14, $15)`, []any{
+		done, addresses, slices.Compact(doneLeases),
 		column(rest, func(j *engine.Job) int64 { return j.ID }),
 		column(rest, func(j *engine.Job) int64 { return j.Lease }),
 		column(rest, func(j *engine.Job) string { return endings[j.Outcome.Ending] }),
