@@ -1,0 +1,1 @@
+select coalesce(max(j.id), 0) from pgwork.job j
