@@ -1230,6 +1230,13 @@ begin
   end if;
 end $$;
 
+-- Keeps jobs as they are until the commit, so that a caller can check them and then change them.
+create or replace function lock_jobs(ids bigint[])
+returns void language plpgsql security definer set search_path from current as $$
+begin
+  perform from job j where j.id = any (ids) order by j.id for update;
+end $$;
+
 -- A held job gets a verdict, and keeps its lane and key until its handler has returned.
 create or replace function cancel_jobs(ids bigint[])
 returns integer language plpgsql security definer set search_path from current as $$
@@ -1299,7 +1306,7 @@ declare
   keys text[];
   key_tasks text[];
 begin
-  perform from job j where j.id = any (ids) order by j.id for update;
+  perform lock_jobs(ids);
   ids := array(select j.id from job j where j.id = any (ids) and j.verdict is distinct from 'deleted'
                and (coalesce(j.verdict, j.state::text) = 'succeeded' or not blocks_a_job(j.id)));
   update job j set verdict = 'deleted' where j.id = any (ids) and j.lease is not null;
