@@ -68,18 +68,15 @@ func (l *listener) session(ctx context.Context) (heard bool, err error) {
 	defer func() {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 250*time.Millisecond)
 		defer cancel()
-		if !l.proven { // a pooler would pass the subscription on to its other clients
-			_, _ = conn.Exec(ctx, "unlisten *")
-		}
 		_ = conn.Close(ctx)
 	}()
-	if err := l.exec(ctx, conn, "listen "+pgx.Identifier{l.channel}.Sanitize()); err != nil {
-		return false, err
-	}
 	if !l.proven {
 		if err := l.probe(ctx, conn); err != nil {
 			return false, err
 		}
+	}
+	if err := l.listen(ctx, conn, l.channel); err != nil {
+		return false, err
 	}
 	l.engine.SetListening(true)
 	for {
@@ -98,24 +95,28 @@ func (l *listener) session(ctx context.Context) (heard bool, err error) {
 	}
 }
 
-// probe sends a notification from another connection, and waits for it.
+// probe sends a notification from another connection, and waits for it. Its channel is used only
+// once, since a pooler would pass the subscription on to its other clients.
 func (l *listener) probe(ctx context.Context, conn *pgx.Conn) error {
-	token := rand.Text()
+	channel := "pgwork_probe_" + rand.Text()
+	if err := l.listen(ctx, conn, channel); err != nil {
+		return err
+	}
 	bounded, cancel := context.WithTimeout(context.WithoutCancel(ctx), listenTimeout)
 	defer cancel()
-	if on, err := l.store.Notify(bounded, token); err != nil {
+	if on, err := l.store.Notify(bounded, channel); err != nil {
 		return err
 	} else if !on {
 		return errNotifyOff
 	}
 	for pinged := false; ; {
-		topic, silent, err := next(ctx, conn, 500*time.Millisecond)
+		_, silent, err := next(ctx, conn, 500*time.Millisecond)
 		switch {
 		case silent && pinged:
 			return errDeaf
 		case silent: // a server sends what it owes before it answers
 			pinged, err = true, l.exec(ctx, conn, "-- ping")
-		case topic == token:
+		case err == nil:
 			l.proven = true
 			return nil
 		}
@@ -123,6 +124,10 @@ func (l *listener) probe(ctx context.Context, conn *pgx.Conn) error {
 			return err
 		}
 	}
+}
+
+func (l *listener) listen(ctx context.Context, conn *pgx.Conn, channel string) error {
+	return l.exec(ctx, conn, "listen "+pgx.Identifier{channel}.Sanitize())
 }
 
 func (l *listener) exec(ctx context.Context, conn *pgx.Conn, statement string) error {

@@ -14,6 +14,7 @@ select pg_catalog.set_config('pgwork.schema', 'pgwork', false),
        pg_catalog.set_config('pgwork.version', '1', false),
        pg_catalog.set_config('pgwork.oldest_client', '1', false),
        pg_catalog.set_config('pgwork.caller_path', pg_catalog.current_setting('search_path'), false);
+select pg_catalog.set_config('search_path', '', false); -- so that nothing is made if the next block fails
 
 -- Names below resolve through search_path, which each entry point pins with "from current".
 do $$
@@ -30,6 +31,12 @@ begin
     end if;
     -- Upgrade steps go here.
   elsif to_regtype(schema || '.job_state') is null then
+    if exists (select from pg_proc where pronamespace = schema::regnamespace)
+       or exists (select from pg_class where relnamespace = schema::regnamespace and relname ~
+         '^(jobs?|job_.*|lease.*|edge.*|marker|step|limit_rule|charge.*|hold|schedule.*|task|worker|activity)$') then
+      raise exception 'pgwork: schema % holds functions or tables that the queue would take for its own', schema
+        using hint = 'Give the queue a schema of its own.';
+    end if;
     create type job_state as enum ('scheduled', 'blocked', 'ready', 'succeeded', 'dead', 'canceled');
     create type job_spec as (
       identifier text, payload json, queue_name text, run_at timestamptz,
@@ -272,13 +279,13 @@ create or replace function try_lock(purpose text) returns boolean language sql a
 $$;
 
 -- Returns whether notifications are on.
-create or replace function notify(topic text) returns boolean
+create or replace function notify(topic text, channel text default null) returns boolean
 language plpgsql security definer set search_path from current as $$
 begin
   if lower(current_setting('pgwork.notify', true)) in ('off', 'false', '0') then
     return false;
   end if;
-  perform pg_notify(current_schema(), topic);
+  perform pg_notify(coalesce(channel, current_schema()), topic);
   return true;
 end $$;
 

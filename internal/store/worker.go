@@ -193,9 +193,9 @@ func (w *Worker) Upkeep(ctx context.Context, expiredBefore time.Time) (u engine.
 	return u, err
 }
 
-// Notify sends a notification on the queue's channel, and reports whether they are turned on.
-func (w *Worker) Notify(ctx context.Context, topic string) (on bool, err error) {
-	err = w.call(ctx, `select pgwork.notify($1)`, []any{topic}, &on)
+// Notify sends a notification on a channel, and reports whether they are turned on.
+func (w *Worker) Notify(ctx context.Context, channel string) (on bool, err error) {
+	err = w.call(ctx, `select pgwork.notify('', $1)`, []any{channel}, &on)
 	return on, err
 }
 
