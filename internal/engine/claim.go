@@ -107,7 +107,10 @@ func (c *claimer) round(ctx context.Context, mustLookFully bool) (busy bool, err
 		}
 		c.stirred = true
 	}
-	claimed, err := c.claim(ctx)
+	claimed, tried, err := c.claim(ctx)
+	for mustLookFully && tried && !claimed { // those streams were held or locked; the next may not be
+		claimed, tried, err = c.claim(ctx)
+	}
 	return claimed || c.stirred || c.canPage(), err
 }
 
@@ -140,13 +143,13 @@ func (c *claimer) readNews() (want demand, controls int) {
 	return want, controls
 }
 
-// claim takes jobs from the streams that are next in line, and reports whether there were such streams.
-func (c *claimer) claim(ctx context.Context) (bool, error) {
+// claim takes jobs from the streams that are next in line, if there are any to try.
+func (c *claimer) claim(ctx context.Context) (claimed, tried bool, err error) {
 	want, controls := c.readNews()
 	p := c.plan(want)
 	switch len(p.candidates) {
 	case 0:
-		return false, nil
+		return false, false, nil
 	case 1:
 		only := &p.candidates[0]
 		only.quota, only.more = p.most(only), true
@@ -154,7 +157,7 @@ func (c *claimer) claim(ctx context.Context) (bool, error) {
 		picks, total := p.peeks()
 		seen, err := c.Store.Peek(ctx, picks, total)
 		if err != nil {
-			return false, err
+			return false, false, err
 		}
 		p.deal(seen, total)
 	}
@@ -162,16 +165,16 @@ func (c *claimer) claim(ctx context.Context) (bool, error) {
 	var yields []Yield
 	sentAt := time.Now()
 	if claim := p.claim(); len(claim.Picks) > 0 {
-		var err error
 		if yields, err = c.Store.Claim(ctx, claim); err != nil {
-			return false, err
+			return false, false, err
 		}
 	}
-	if jobs := c.harvest(p, yields); len(jobs) > 0 {
+	jobs := c.harvest(p, yields)
+	if claimed = len(jobs) > 0; claimed {
 		c.dispatch(jobs, sentAt, controls)
 		c.startEcho() // a stream may have seemed empty only because a row was locked
 	}
-	return true, nil
+	return claimed, true, nil
 }
 
 func (c *claimer) plan(want demand) *plan {
