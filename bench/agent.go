@@ -105,6 +105,9 @@ func (a *agent) connect(ctx context.Context) error {
 	if a.FailEvery > 0 {
 		logger = slog.New(slog.DiscardHandler)
 	}
+	if a.Telemetry {
+		recordTelemetry()
+	}
 	if a.Library == "river" {
 		a.driver, err = newRiver(a.pool, a.setup, logger)
 	} else {

@@ -9,6 +9,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgwork/pgwork"
+	"github.com/pgwork/pgwork/otelpgwork"
 )
 
 type pgworkDriver struct {
@@ -19,6 +20,9 @@ type pgworkDriver struct {
 
 func newPgwork(pool *pgxpool.Pool, s setup, logger *slog.Logger) (driver, error) {
 	opts := &pgwork.Options{Logger: logger}
+	if s.Telemetry {
+		opts.Middleware = append(opts.Middleware, otelpgwork.Middleware(nil))
+	}
 	queue, err := pgwork.New(pool, opts)
 	return &pgworkDriver{setup: s, pool: pool, queue: queue}, err
 }

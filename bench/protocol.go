@@ -26,6 +26,7 @@ type setup struct {
 	FailEvery  int           // every so-manyth job fails its only attempt
 	Complete   bool          // handlers complete their job in a transaction
 	Keep       bool          // succeeded jobs stay
+	Telemetry  bool          // through the library's OpenTelemetry middleware
 }
 
 // batch describes jobs to enqueue. Lanes, groups and priorities are dealt round-robin.

@@ -11,6 +11,7 @@ import (
 	"github.com/riverqueue/river"
 	"github.com/riverqueue/river/riverdriver/riverpgxv5"
 	"github.com/riverqueue/river/rivermigrate"
+	"github.com/riverqueue/rivercontrib/otelriver"
 )
 
 type riverDriver struct {
@@ -34,6 +35,9 @@ func newRiver(pool *pgxpool.Pool, s setup, logger *slog.Logger) (driver, error) 
 		if !s.Quiet {
 			config.FetchPollInterval = 5 * time.Millisecond
 		}
+	}
+	if s.Telemetry {
+		config.Middleware = append(config.Middleware, otelriver.NewMiddleware(&otelriver.MiddlewareConfig{EnableTracePropagation: true}))
 	}
 	producer, err := river.NewClient(riverpgxv5.New(pool), &config)
 	return &riverDriver{setup: s, pool: pool, config: config, producer: producer}, err

@@ -150,6 +150,7 @@ var scenarios = []scenario{
 	{name: "complete", peers: riverOnly, measure: drain, backlog: jobs(15_000),
 		setup: setup{Complete: true, Concurrency: 24}, rows: leads("completed in the handler's transaction, 24 at once")},
 	{name: "keep", peers: riverOnly, measure: drain, backlog: jobs(100_000), setup: setup{Keep: true}, rows: leads("succeeded jobs are kept")},
+	{name: "telemetry", peers: riverOnly, measure: drain, backlog: jobs(100_000), setup: setup{Telemetry: true}, rows: leads("every job traced and measured")},
 	{name: "network", peers: both, measure: drain, backlog: jobs(100_000), roundTrip: 2 * time.Millisecond, rows: leads("2 ms added to each round trip")},
 	{name: "pgbouncer", peers: both, measure: drain, backlog: jobs(100_000), setup: setup{Pooler: true}, rows: leads("through PgBouncer")},
 }
