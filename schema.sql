@@ -355,8 +355,8 @@ $$;
 -- Joins two arrays as text, so that their items stay as they came. Otherwise the newer wins.
 create or replace function append_payload(older json, newer json) returns json language sql immutable as $$
   select case when json_typeof(older) <> 'array' or json_typeof(newer) <> 'array' then newer
-              when older::text ~ '^\s*\[\s*\]' then newer
-              when newer::text ~ '^\s*\[\s*\]' then older
+              when older::text ~ '^[[:space:]]*[[][[:space:]]*]' then newer
+              when newer::text ~ '^[[:space:]]*[[][[:space:]]*]' then older
               else (left(rtrim(older::text, e' \t\r\n'), -1) || ',' ||
                     substr(ltrim(newer::text, e' \t\r\n'), 2))::json end
 $$;
@@ -380,9 +380,10 @@ language sql stable as $$
          coalesce((u.o -> 'priority')::integer, 0), (u.o -> 'max_attempts')::integer, u.o -> 'meta',
          (u.o ->> 'lane')::label::text, coalesce((u.o ->> 'group')::label::text, ''), u.o ->> 'key',
          (u.o ->> 'tick')::timestamptz, coalesce((u.o -> 'attempts')::integer, 0), u.o -> 'errors',
-         coalesce(u.o ? 'parents', false),
+         coalesce(u.o ? 'waits' or (u.o -> 'parents') - u.id::text <> '{}', false),
          case when u.o ? 'parents' then
-           (select nullif(count(*), 0)::integer from jsonb_each_text(u.o -> 'parents') p where p.value like 'after%')
+           (select nullif(count(*), 0)::integer from jsonb_each_text(u.o -> 'parents') p
+            where p.value like 'after%' and p.key <> u.id::text)
          end
   from (select unnest(ids), unnest(places), unnest(tasks), unnest(payloads), unnest(options))
        u (id, place, task, payload, o)
@@ -394,7 +395,7 @@ $$;
 -- jobs came one by one. A job's task stays in "tasks" if it is to be inserted, moves to
 -- "replacing" if it is to overwrite the job with its id, and is dropped if nothing is to be stored.
 create or replace function match_keys(
-  inout ids bigint[], inout tasks text[], inout payloads json[], inout options jsonb[],
+  inout ids bigint[], inout places bigint[], inout tasks text[], inout payloads json[], inout options jsonb[],
   now timestamptz, may_replace boolean, out existing boolean[], out replacing text[])
 language plpgsql security definer set search_path from current as $$
 declare
@@ -445,10 +446,14 @@ begin
           tasks[i] := null;
           continue;
         end if;
-      elsif holder is not null then
+      -- New parents for a job that has children could close a cycle, so that job is left alone.
+      elsif holder is not null and not (options[i] ? 'parents' and blocks_a_job(holder)) then
         if slot is not null then
           earlier := options[slot] || jsonb_build_object('at', requested_run_at(options[slot], now));
           earlier_payload := payloads[slot];
+          if earlier -> 'lane' is distinct from options[i] -> 'lane' or (earlier ->> 'at')::timestamptz > now then
+            places[slot] := places[i];
+          end if;
         elsif may_replace then
           select * into old from job j
           where j.id = holder and j.lease is null and j.finished_at is null
@@ -459,7 +464,7 @@ begin
             earlier_payload := old.payload;
             earlier := jsonb_strip_nulls(jsonb_build_object(
               'at', case when old.attempts = 0 then old.run_at end,
-              'parents', (select '{}'::jsonb from edge e where e.child = holder limit 1)));
+              'waits', (select true from edge e where e.child = holder limit 1)));
           end if;
         end if;
         if slot is not null then
@@ -470,7 +475,12 @@ begin
             then append_payload(earlier_payload, payloads[i]) else payloads[i] end;
           options[slot] := options[i] || jsonb_strip_nulls(jsonb_build_object(
             'at', case when options[i] ->> 'mode' = 'throttle' then earlier -> 'at' end,
+            'waits', earlier -> 'waits',
             'parents', (earlier -> 'parents') || coalesce(options[i] -> 'parents', '{}')));
+          if earlier ? 'waits' and options[slot] ? 'parents' then -- count no parent twice
+            options[slot] := jsonb_set(options[slot], '{parents}',
+              (options[slot] -> 'parents') - array(select e.parent::text from edge e where e.child = holder));
+          end if;
           continue;
         end if;
       end if;
@@ -557,16 +567,16 @@ begin
   select array_agg(nextval('job_id')), bool_or(u.o ? 'key') into places, keyed from (select unnest(options)) u (o);
   ids := places;
   if keyed and current_setting('transaction_isolation') = 'read committed' then
-    select * into ids, tasks, payloads, options, existing, replacing
-    from match_keys(ids, tasks, payloads, options, now, true);
+    select * into ids, places, tasks, payloads, options, existing, replacing
+    from match_keys(ids, places, tasks, payloads, options, now, true);
   elsif keyed then
     begin
-      select * into ids, tasks, payloads, options, existing, replacing
-      from match_keys(ids, tasks, payloads, options, now, true);
+      select * into ids, places, tasks, payloads, options, existing, replacing
+      from match_keys(ids, places, tasks, payloads, options, now, true);
     exception when serialization_failure then
       -- A worker has touched a job since the caller's snapshot. A successor needs no lock on it.
-      select * into ids, tasks, payloads, options, existing, replacing
-      from match_keys(ids, tasks, payloads, options, now, false);
+      select * into ids, places, tasks, payloads, options, existing, replacing
+      from match_keys(ids, places, tasks, payloads, options, now, false);
     end;
   end if;
   if cardinality(array_remove(replacing, null)) > 0 then
@@ -667,7 +677,7 @@ create or replace function look(
   surveyed text[], after_priorities bigint[], after_groups text[], below bigint, page integer,
   out tasks text[], out priorities integer[], out groups text[], out due_ats timestamptz[], out ids bigint[],
   out job_due timestamptz, out marker_due timestamptz, out schedule_due timestamptz,
-  out now timestamptz, out cost interval)
+  out now timestamptz, out cost_ns bigint)
 language plpgsql stable security definer set search_path from current as $$
 begin
   now := clock_timestamp();
@@ -693,7 +703,7 @@ begin
                (select min(c.next_at) from schedule c where c.name = any (own_schedules)))
   into tasks, priorities, groups, due_ats, ids, job_due, marker_due, schedule_due
   from stream s where s.depth > 0;
-  cost := clock_timestamp() - now;
+  cost_ns := date_part('epoch', clock_timestamp() - now) * 1e9;
 end $$;
 
 -- Reads the first free jobs of each stream, without locking, so that a worker can share out a claim.
@@ -792,6 +802,37 @@ begin
     ) used on true);
 end $$;
 
+-- Cuts the quotas of limited picks to their allowances, and to "room" in all. It grants job by job
+-- in the order "dealt", so that a limit is shared by turns and by age like everything else.
+create or replace function share_allowances(
+  allowed jsonb, tasks text[], groups text[], inout quotas integer[], dealt integer[], room integer)
+language plpgsql as $$
+declare
+  names text[] := array(select jsonb_object_keys(allowed));
+  remaining integer[] := array(select (allowed -> n -> 'left')::integer from unnest(names) n);
+  task_limit integer[];
+  group_limit integer[];
+  i integer;
+begin
+  for i in 1 .. cardinality(tasks) loop
+    task_limit[i] := array_position(names, 'task:' || tasks[i]);
+    group_limit[i] := array_position(names, 'group:' || groups[i]);
+    quotas[i] := case when coalesce(task_limit[i], group_limit[i]) is null then quotas[i] else 0 end;
+  end loop;
+  foreach i in array dealt loop
+    exit when room = 0;
+    continue when coalesce(least(remaining[task_limit[i]], remaining[group_limit[i]]), 0) = 0;
+    quotas[i] := quotas[i] + 1;
+    room := room - 1;
+    if task_limit[i] is not null then
+      remaining[task_limit[i]] := remaining[task_limit[i]] - 1;
+    end if;
+    if group_limit[i] is not null then
+      remaining[group_limit[i]] := remaining[group_limit[i]] - 1;
+    end if;
+  end loop;
+end $$;
+
 -- Records a lease's jobs against the rate limits among "allowed".
 create or replace function charge_lease(lease_id bigint, allowed jsonb) returns void language plpgsql as $$
 begin
@@ -842,7 +883,7 @@ end $$;
 -- equals due_at.
 create or replace function claim(
   tasks text[], priorities integer[], groups text[], from_due_ats timestamptz[], from_ids bigint[], quotas integer[],
-  worker_id text, lease_for interval, total integer, room integer, max_bytes integer)
+  worker_id text, lease_for interval, total integer, room integer, max_bytes integer, dealt integer[])
 returns table (pick integer, lease bigint, id bigint, address tid, due_at timestamptz, run_at timestamptz,
                created_at timestamptz, payload json, details json)
 language plpgsql security definer set search_path from current as $$
@@ -851,10 +892,6 @@ declare
   leases bigint[] := array_fill(nextval('lease_id'), array[cardinality(tasks)]);
   limited_lease bigint;
   allowed jsonb;
-  granted jsonb := '{}';
-  names text[];
-  name text;
-  spent text;
   tids tid[];
   ids bigint[];
   picks integer[];
@@ -867,26 +904,20 @@ begin
   if allowed is not null then
     limited_lease := nextval('lease_id');
     for i in 1 .. cardinality(tasks) loop
-      names := array['task:' || tasks[i], 'group:' || groups[i]];
-      continue when not allowed ?| names;
-      leases[i] := limited_lease;
-      quotas[i] := least(quotas[i], room);
-      spent := null;
-      foreach name in array names loop
-        quotas[i] := least(quotas[i], (allowed -> name -> 'left')::integer - coalesce((granted -> name)::integer, 0));
-        spent := coalesce(spent, case when allowed -> name -> 'left' = '0' then name end);
-      end loop;
-      if quotas[i] > 0 then
-        room := room - quotas[i];
-        foreach name in array names loop
-          granted := granted || jsonb_build_object(name, coalesce((granted -> name)::integer, 0) + quotas[i]);
-        end loop;
+      if allowed ?| array['task:' || tasks[i], 'group:' || groups[i]] then
+        leases[i] := limited_lease;
       end if;
-      pick := i;
-      details := json_build_object(
-        'granted', quotas[i], 'spent', split_part(spent, ':', 1), 'wait', allowed -> spent -> 'wait');
-      return next;
     end loop;
+    quotas := share_allowances(allowed, tasks, groups, quotas, coalesce(dealt, array_fill(1, array[quotas[1]])), room);
+    return query
+    select u.pick::integer, null::bigint, null::bigint, null::tid, null::timestamptz, null::timestamptz,
+           null::timestamptz, null::json,
+           json_build_object('granted', u.quota, 'spent', split_part(s.spent, ':', 1), 'wait', allowed -> s.spent -> 'wait')
+    from unnest(tasks, groups, quotas, leases) with ordinality u (task, group_name, quota, lease, pick),
+         lateral (select case when allowed -> ('task:' || u.task) -> 'left' = '0' then 'task:' || u.task
+                              when allowed -> ('group:' || u.group_name) -> 'left' = '0' then 'group:' || u.group_name
+                         end) s (spent)
+    where u.lease = limited_lease;
   end if;
 
   select array_agg(l.tid), array_agg(l.id), array_agg(l.pick), array_agg(l.size), sum(l.size)
@@ -938,7 +969,7 @@ begin
                        j.parents, j.parents_dead, j.parents_canceled, j.errors)
     end;
 
-  if granted <> '{}' then
+  if limited_lease is not null then
     perform charge_lease(limited_lease, allowed);
   end if;
 end $$;
@@ -1431,31 +1462,35 @@ begin
   return promoted;
 end $$;
 
--- A key's successor takes over from a job that is neither running nor finished. Returns false if
--- either is locked.
+-- A key's successor takes over from a job that is neither running nor finished, and inherits its
+-- children. Where it can't, both run. Returns false if either is locked.
 create or replace function supersede(older_id bigint, newer_id bigint, appends boolean) returns boolean language plpgsql as $$
 declare
   older job;
+  newer job;
   joined json;
 begin
   if (select count(*) from (select from job j where j.id in (older_id, newer_id) for no key update skip locked) l) < 2 then
     return false;
   end if;
   select * into older from job j where j.id = older_id and j.lease is null and j.finished_at is null;
-  if not found or not exists (select from job j where j.id = newer_id and j.finished_at is null) then
-    return true;
+  select * into newer from job j where j.id = newer_id and j.finished_at is null;
+  if older.id is null or newer.id is null or (newer.parents is not null and blocks_a_job(older_id)) then
+    return true; -- in the last case, the successor may itself wait for one of those children
   end if;
   if appends then
-    joined := append_payload(older.payload, (select j.payload from job j where j.id = newer_id));
+    joined := append_payload(older.payload, newer.payload);
     if octet_length(joined::text) > 16 * 1024 * 1024 then
-      return true; -- too much for one job, so both run
+      return true;
     end if;
     update job j set payload = joined, size = octet_length(joined::text) where j.id = newer_id;
   end if;
+  with moved as (delete from edge e where e.parent = older_id and e.kind like 'after%' returning e.child, e.kind)
+  insert into edge select newer_id, m.child, m.kind from moved m on conflict do nothing;
   perform cancel_jobs(array[older_id]);
   update job j
   set errors = with_error(j.errors, j.attempts, format('replaced by job %s, which has the same key', newer_id)),
-      due_at = case when blocks_a_job(j.id) then j.due_at else clock_timestamp() + interval '1 day' end
+      due_at = clock_timestamp() + interval '1 day'
   where j.id = older_id;
   return true;
 end $$;
@@ -1786,7 +1821,7 @@ begin
   loop
     execute format('revoke all on function %s from public', entry);
     -- The way in only inserts, and every setting costs it time.
-    if entry::text !~ '^(enqueue|add_jobs?|ring|notify)\(' then
+    if entry::text !~ '^(enqueue|add_jobs?|ring|notify)[(]' then
       execute format('alter function %s set plan_cache_mode = force_generic_plan set jit = off
         set enable_seqscan = off set enable_bitmapscan = off set enable_hashjoin = off
         set enable_mergejoin = off set enable_memoize = off set max_parallel_workers_per_gather = 0', entry);

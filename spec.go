@@ -6,6 +6,7 @@ import (
 	"maps"
 	"math"
 	"slices"
+	"strings"
 	"time"
 	"unicode/utf8"
 
@@ -138,9 +139,14 @@ func (s Spec) encode() (engine.NewJob, error) {
 		return job, err
 	}
 	text, err := json.Marshal(s.options)
-	job.Options = string(text)
+	if job.Options = string(text); strings.Contains(job.Options, `\u202`) {
+		job.Options = lineSeparators.Replace(job.Options)
+	}
 	return job, err
 }
+
+// lineSeparators undoes the only escapes of json.Marshal that jsonb refuses where a database isn't UTF-8.
+var lineSeparators = strings.NewReplacer(`\\`, `\\`, `\u2028`, "\u2028", `\u2029`, "\u2029")
 
 func (o *options) check() error {
 	var errs []error

@@ -157,13 +157,17 @@ func oldestFirst(turn []candidate, first int) (hand []int, all bool) {
 // claim asks for the quotas. Its picks are the candidates that have one.
 func (p *plan) claim() Claim {
 	claim := Claim{MaxBytes: maxClaimBytes}
-	batchSize := p.maxJobs
+	batchSize, numbers := p.maxJobs, make([]int32, len(p.candidates))
 	for i := range p.candidates {
 		if c := &p.candidates[i]; c.quota > 0 {
 			claim.Picks = append(claim.Picks, Pick{Stream: &c.Stream, From: c.cursor, Quota: c.quota})
 			claim.Total += c.quota
+			numbers[i] = int32(len(claim.Picks))
 			batchSize = min(batchSize, c.task.BatchSize)
 		}
+	}
+	for _, i := range p.order {
+		claim.Dealt = append(claim.Dealt, numbers[i])
 	}
 	claim.Room = p.room * batchSize
 	return claim

@@ -78,6 +78,9 @@ type Pick struct {
 type Claim struct {
 	Picks                 []Pick
 	Total, Room, MaxBytes int
+	// Dealt numbers the picks from 1, job by job, in the order in which limits are to be shared.
+	// It is nil for a single pick.
+	Dealt []int32
 }
 
 // Yield is what one pick of a claim came to.

@@ -21,14 +21,14 @@ func (w *Worker) Look(ctx context.Context, s engine.Survey) (o engine.Outlook, e
 		ids                            []int64
 		jobDue, markerDue, scheduleDue pgtype.Timestamptz
 	)
-	err = w.call(ctx, `select tasks, priorities, groups, due_ats, ids, job_due, marker_due, schedule_due, now, cost
+	err = w.call(ctx, `select tasks, priorities, groups, due_ats, ids, job_due, marker_due, schedule_due, now, cost_ns
 		from pgwork.look($1, $2, $3, $4, $5, $6, $7, $8)`, []any{
 		w.taskNames, w.scheduleNames, s.Floor,
 		column(s.After, func(s engine.Stream) string { return s.Task }),
 		column(s.After, func(s engine.Stream) int64 { return s.Priority }),
 		column(s.After, func(s engine.Stream) string { return s.Group }),
 		s.Below, s.Page,
-	}, &tasks, &priorities, &groups, &dueAts, &ids, &jobDue, &markerDue, &scheduleDue, &o.Now, &o.Cost)
+	}, &tasks, &priorities, &groups, &dueAts, &ids, &jobDue, &markerDue, &scheduleDue, &o.Now, (*int64)(&o.Cost))
 	if err != nil {
 		return o, err
 	}
@@ -90,8 +90,8 @@ func (w *Worker) Claim(ctx context.Context, c engine.Claim) ([]engine.Yield, err
 	yields := make([]engine.Yield, len(c.Picks))
 	tx := w.begin()
 	tx.queue(`select pick, lease, id, address, due_at, run_at, created_at, payload, details
-		from pgwork.claim($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)`,
-		pickArgs(c.Picks, w.id, w.Lease, c.Total, c.Room, c.MaxBytes)...,
+		from pgwork.claim($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)`,
+		pickArgs(c.Picks, w.id, w.Lease, c.Total, c.Room, c.MaxBytes, c.Dealt)...,
 	).Query(func(rows pgx.Rows) error {
 		var (
 			pick, lease, id         pgtype.Int8

@@ -53,11 +53,12 @@ func (c *Client) RemoveSchedule(ctx context.Context, db DB, name string) (bool, 
 // DueSchedules returns some of the schedules that fell due since floor, and the time.
 func (w *Worker) DueSchedules(ctx context.Context, floor time.Time) (due []Schedule, now time.Time, err error) {
 	tx := w.begin()
-	tx.queue(`select name, revision, cron, zone, backfill, next_at, task, payload::text, coalesce(options::text, ''), stamp, now
+	tx.queue(`select name, revision, cron, zone, (extract(epoch from backfill) * 1e9)::bigint, next_at,
+		task, payload::text, coalesce(options::text, ''), stamp, now
 		from pgwork.due_schedules($1, $2, 500, 8000000)`, w.scheduleNames, floor).Query(func(rows pgx.Rows) error {
 		var s Schedule
 		_, err := pgx.ForEachRow(rows, []any{
-			&s.Name, &s.Revision, &s.Cron, &s.Zone, &s.Backfill, &s.NextAt,
+			&s.Name, &s.Revision, &s.Cron, &s.Zone, (*int64)(&s.Backfill), &s.NextAt,
 			&s.Job.Task, &s.Job.Payload, &s.Job.Options, &s.Stamp, &now,
 		}, func() error {
 			due = append(due, s)

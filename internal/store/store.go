@@ -28,13 +28,16 @@ func (s Schema) SQL(statement string) string {
 	return strings.ReplaceAll(statement, "pgwork.", pgx.Identifier{string(s)}.Sanitize()+".")
 }
 
-// Explain adds the cure to an error that a missing schema or grant caused. It keeps the cause.
+// Explain adds the cure to an error that a missing schema or grant, or a pooler, caused. It keeps the cause.
 func (s Schema) Explain(err error) error {
 	switch {
 	case err == nil || errors.Is(err, ErrSchema):
 		return err
 	case HasCode(err, codeNoSchema, codeNoFunction, codeNoTable):
 		return fmt.Errorf("%w: run Migrate, or \"pgwork migrate\", for schema %q: %w", ErrSchema, string(s), err)
+	case HasCode(err, codeNoStatement, codeStatementExists):
+		return fmt.Errorf("pgwork: behind a transaction pooler, add default_query_exec_mode=exec to the connection "+
+			"string, or set the pooler's max_prepared_statements: %w", err)
 	case HasCode(err, codeNoPrivilege):
 		return fmt.Errorf("pgwork: this role lacks a grant on schema %q (see \"Roles\" in docs/production.md): %w", string(s), err)
 	}
@@ -51,17 +54,19 @@ func Refused(err error) bool { return HasCode(err, classBadData, classConstraint
 
 // SQLSTATEs, and classes of them.
 const (
-	codeNoSchema    = "3F000"
-	codeNoDatabase  = "3D000"
-	codeNoFunction  = "42883"
-	codeNoTable     = "42P01"
-	codeNoPrivilege = "42501"
-	codeLockTimeout = "55P03"
-	codeDeadlock    = "40P01"
-	classBadData    = "22"
-	classConstraint = "23"
-	classLogin      = "28"
-	classTooBig     = "54"
+	codeNoSchema        = "3F000"
+	codeNoDatabase      = "3D000"
+	codeNoFunction      = "42883"
+	codeNoTable         = "42P01"
+	codeNoPrivilege     = "42501"
+	codeNoStatement     = "26000"
+	codeStatementExists = "42P05"
+	codeLockTimeout     = "55P03"
+	codeDeadlock        = "40P01"
+	classBadData        = "22"
+	classConstraint     = "23"
+	classLogin          = "28"
+	classTooBig         = "54"
 )
 
 // HasCode reports whether err is PostgreSQL's, with a SQLSTATE that starts with one of these.

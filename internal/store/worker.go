@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgconn/ctxwatch"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgwork/pgwork/internal/engine"
@@ -53,6 +55,9 @@ func PoolLike(ctx context.Context, like *pgxpool.Pool, size int32) (*pgxpool.Poo
 	cfg := like.Config()
 	cfg.MaxConns, cfg.MinConns, cfg.MinIdleConns = size, 0, 0
 	cfg.ConnConfig.OnNotification = nil
+	cfg.ConnConfig.BuildContextWatcherHandler = func(c *pgconn.PgConn) ctxwatch.Handler { // deadlines must hold
+		return &pgconn.DeadlineContextWatcherHandler{Conn: c.Conn()}
+	}
 	if cfg.ConnConfig.ConnectTimeout == 0 { // an attempt keeps its place in the pool until it ends
 		cfg.ConnConfig.ConnectTimeout = 10 * time.Second
 	}
@@ -111,7 +116,7 @@ func (p *pipeline) commit(ctx context.Context) error {
 	if Hopeless(err) {
 		return &engine.FatalError{Err: p.w.schema.Explain(err)}
 	}
-	return err
+	return p.w.schema.Explain(err)
 }
 
 // call runs one statement that returns one row.
