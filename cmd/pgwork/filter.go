@@ -1,0 +1,119 @@
+package main
+
+import (
+	"cmp"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/urfave/cli/v3"
+
+	"github.com/pgwork/pgwork"
+	"github.com/pgwork/pgwork/admin"
+)
+
+func filterFlags(others ...cli.Flag) []cli.Flag {
+	return append([]cli.Flag{
+		&cli.StringSliceFlag{Name: "task", Aliases: []string{"t"}, Usage: "jobs of this `TASK`"},
+		&cli.StringSliceFlag{
+			Name: "state", Aliases: []string{"s"},
+			Usage: "jobs in this `STATE`: scheduled, blocked, ready, running, succeeded, dead or canceled",
+		},
+		&cli.StringFlag{Name: "error", OnlyOnce: true, Usage: "jobs whose last error contains this `TEXT`, in any letter case"},
+		&cli.StringSliceFlag{Name: "lane", Usage: "jobs in this `LANE`"},
+		&cli.StringSliceFlag{Name: "group", Usage: "jobs of this `GROUP`"},
+		&cli.StringSliceFlag{Name: "key", Usage: "jobs with this `KEY`"},
+		&cli.StringSliceFlag{Name: "meta", Usage: "jobs with this `KEY=VALUE` in their metadata"},
+		&cli.StringFlag{Name: "since", OnlyOnce: true, Usage: "jobs enqueued since a `TIME`, such as 2027-01-31, or 2h for that long ago"},
+		&cli.StringFlag{Name: "before", OnlyOnce: true, Usage: "jobs enqueued before a `TIME`"},
+	}, others...)
+}
+
+// readFilter reads filterFlags, and takes the arguments as ids.
+func readFilter(cmd *cli.Command) (admin.Filter, error) {
+	for _, name := range []string{"error", "since", "before"} {
+		if cmd.IsSet(name) && cmd.String(name) == "" { // an unset shell variable must not widen a delete
+			return admin.Filter{}, usagef("--%s is empty", name)
+		}
+	}
+	list := func(name string) []string {
+		if !cmd.IsSet(name) {
+			return nil
+		}
+		return append([]string{}, cmd.StringSlice(name)...)
+	}
+	f := admin.Filter{Tasks: list("task"), Lanes: list("lane"), Groups: list("group"), Keys: list("key"), ErrorContains: cmd.String("error")}
+	if cmd.IsSet("state") {
+		for state := range strings.SplitSeq(strings.Join(list("state"), ","), ",") {
+			f.States = append(f.States, pgwork.State(strings.ToLower(strings.TrimSpace(state))))
+		}
+	}
+	var errs [4]error
+	f.IDs, errs[0] = parseIDs(cmd.Args().Slice())
+	f.Meta, errs[1] = parsePairs(list("meta"))
+	f.CreatedSince, errs[2] = parseTimeOrAge(cmd.String("since"))
+	f.CreatedBefore, errs[3] = parseTimeOrAge(cmd.String("before"))
+	return f, cmp.Or(errs[:]...)
+}
+
+// parseIDs returns each id once, in order, and nil for none.
+func parseIDs(texts []string) (ids []int64, err error) {
+	for _, text := range texts {
+		id, err := strconv.ParseInt(text, 10, 64)
+		if err != nil || id <= 0 {
+			return nil, usagef("%q is not a job's id", text)
+		}
+		ids = append(ids, id)
+	}
+	slices.Sort(ids)
+	return slices.Compact(ids), nil
+}
+
+func parsePairs(texts []string) (map[string]string, error) {
+	pairs := map[string]string{}
+	for _, text := range texts {
+		key, value, found := strings.Cut(text, "=")
+		if _, repeated := pairs[key]; !found || repeated {
+			return nil, usagef("--meta %q is not KEY=VALUE with a key of its own", text)
+		}
+		pairs[key] = value
+	}
+	return pairs, nil
+}
+
+// parseTime reads RFC 3339, or a date and perhaps a time in the local zone. "" is the zero time.
+func parseTime(text string) (time.Time, error) {
+	if text == "" {
+		return time.Time{}, nil
+	}
+	for _, layout := range []string{time.RFC3339, "2006-01-02T15:04:05Z07", "2006-01-02T15:04:05", "2006-01-02T15:04", time.DateOnly} {
+		if t, err := time.ParseInLocation(layout, strings.Replace(strings.ToUpper(text), " ", "T", 1), time.Local); err == nil {
+			return t, nil
+		}
+	}
+	return time.Time{}, usagef("%q is not a time such as 2027-01-31, 2027-01-31 09:30 or 2027-01-31T09:30:00Z", text)
+}
+
+// parseDuration reads what time.ParseDuration does, or whole days. "" is zero.
+func parseDuration(text string) (time.Duration, error) {
+	if days, err := strconv.ParseUint(strings.TrimSuffix(text, "d"), 10, 16); err == nil && strings.HasSuffix(text, "d") {
+		return time.Duration(days) * 24 * time.Hour, nil
+	}
+	d, err := time.ParseDuration(cmp.Or(text, "0"))
+	if err != nil || d < 0 {
+		return 0, usagef("%q is not a duration such as 30s, 1h30m or 7d", text)
+	}
+	return d, nil
+}
+
+func parseTimeOrAge(text string) (time.Time, error) {
+	if age, err := parseDuration(text); err == nil && text != "" {
+		return time.Now().Add(-age), nil
+	}
+	t, err := parseTime(text)
+	if err != nil {
+		err = usagef("%v, nor an age such as 2h or 7d", err)
+	}
+	return t, err
+}
