@@ -1,6 +1,8 @@
 package peers
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"strings"
@@ -8,6 +10,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/pgwork/pgwork"
 )
 
 // The two listings give each waiting job as text. A run time that no call gave shows as "now".
@@ -144,4 +148,48 @@ func TestDeliberateDifferences(t *testing.T) {
 		assert.Equal(t, want.graphile, count(graphileErr, "graphile_worker.jobs"), statement)
 		assert.Equal(t, want.pgwork, count(pgworkErr, "pgwork.jobs"), statement)
 	}
+}
+
+func TestKeysOfRunningAndDeadJobs(t *testing.T) {
+	t.Parallel()
+	d := newGraphileDatabase(t)
+	both := func(statement string) {
+		t.Helper()
+		require.NoError(t, errors.Join(d.call(statement)))
+	}
+	both(`select LIB.add_job(task, '1', job_key => task || use, max_attempts => case task when 'flaky' then 1 end)
+		from unnest('{slow,flaky}'::text[]) task, unnest('{-replace,-dedupe,-remove}'::text[]) use`)
+	require.NoError(t, d.graphile("graphile_worker", "fail").Run())
+	d.start(d.graphile("graphile_worker", "work"))
+	worked := make(chan error)
+	go func() {
+		worked <- d.Work(d.ctx, nil,
+			pgwork.Task[int]{Name: "slow"}.Handler(func(context.Context, *pgwork.Job[int]) error { <-d.ctx.Done(); return nil }),
+			pgwork.Task[int]{Name: "flaky"}.Handler(func(context.Context, *pgwork.Job[int]) error { return errors.New("boom") }))
+	}()
+	t.Cleanup(func() { assert.NoError(t, <-worked) })
+	d.await(`select (select count(locked_at) from graphile_worker.jobs) = 3
+		and count(*) filter (where state = 'running') = 3 and count(*) filter (where state = 'dead') = 3 from pgwork.jobs`)
+
+	both(`select LIB.add_job(task, '2', job_key => task || '-replace', run_at => '2100-01-01Z'),
+		LIB.add_job(task, '2', job_key => task || '-dedupe', run_at => '2100-01-01Z', job_key_mode => 'unsafe_dedupe'),
+		LIB.remove_job(task || '-remove') from unnest('{slow,flaky}'::text[]) task`)
+	assert.ElementsMatch(t, []string{
+		"1 running, last attempt", "2 slow-replace", // the two may overlap
+		"1 slow-dedupe running",
+		"1 running, last attempt",
+		"1 dead", "2 flaky-replace",
+		"1 flaky-dedupe dead", // nothing is added
+	}, query[[]string](d, `select array_agg(concat_ws(' ', payload, key, case
+		when locked_at is not null and attempts < max_attempts then 'running' when locked_at is not null then 'running, last attempt'
+		when attempts >= max_attempts then 'dead' end)) from graphile_worker._private_jobs`))
+	assert.ElementsMatch(t, []string{
+		"1 slow-replace running", "2 slow-replace blocked",
+		"1 slow-dedupe running",
+		"1 slow-remove running, last attempt",
+		"1 flaky-replace dead", "2 flaky-replace scheduled",
+		"1 flaky-dedupe dead", "2 flaky-dedupe scheduled",
+		"1 flaky-remove dead", // it stays
+	}, query[[]string](d, `select array_agg(concat_ws(' ', payload, key, state)
+		|| case when state = 'running' and attempt = max_attempts then ', last attempt' else '' end) from pgwork.jobs`))
 }

@@ -39,7 +39,7 @@ func TestImportFromGraphile(t *testing.T) {
 
 	plan := d.plan(importer.Graphile(""))
 	staying := map[string]int{
-		"running": 1, "out of attempts": 1, "behind a running job of their queue": 1, "with a run time past the year 9998": 1,
+		"running": 1, "out of attempts": 1, "behind a running job in the same queue": 1, "with a run time past the year 9998": 1,
 		"with a name or key that is empty or over 512 bytes": 2, "with a payload over 16 MiB": 1, "with metadata over 64 KiB": 1,
 	}
 	assert.Equal(t, staying, plan.Staying)
