@@ -1,0 +1,56 @@
+package torture
+
+import (
+	"fmt"
+	"regexp"
+
+	"github.com/pgwork/pgwork"
+)
+
+// Mutant is the queue with a mistake written into its schema, which a run should catch.
+type Mutant struct {
+	Name string
+	// Rule is the checker's rule that should object.
+	Rule string
+	// The first match of pattern within function gives way to replacement.
+	function, pattern, replacement string
+}
+
+// Mutants are the mistakes, each of a kind that a queue could really make.
+var Mutants = []Mutant{
+	{"rescue-drops-jobs", "finished", "rescue", `'crashed'::text`, `'succeeded'::text`},
+	{"crash-spends-attempt", "attempts", "release", `l.outcome in \('succeeded',`, `l.outcome in ('crashed', 'succeeded',`},
+	{"complete-unfenced", "complete", "complete", `return false;`, `return true;`},
+	{"rescue-too-early", "exclusive", "rescue", `l.expires_at < expired_before`, `l.claimed_at < expired_before - interval '0.3 s'`},
+	{"delay-ignored", "due", "requested_run_at", `interval '1 second'`, `interval '0.5 second'`},
+	{"lane-never-busy", "lane-overlap", "move_lanes", `j.lane_place is not null`, `j.lane_place > 0`},
+	{"retry-loses-place", "lane-order", "release", `case when not l.ends then j.lane_place end`, `null`},
+	{"successor-never-waits", "key-overlap", "match_keys", `if waits_for is not null`, `if false`},
+	{"unique-forgets", "unique", "match_keys", `holder is not null or until > now`, `holder is not null`},
+	{"debounce-drops-payload", "debounce", "replace_jobs", `payload = r.payload,`, ``},
+	{"limit-off-by-one", "concurrency", "allowances", `r.concurrency - `, `r.concurrency + 1 - `},
+	{"rate-window-short", "rate", "rate_window", `per \+ least`, `per * 0.8 - least`},
+	{"first-parent-frees", "parents", "free_children", `not exists \(select from edge e where e.child = j.id offset 0\)`, `true`},
+	{"steps-not-read", "steps", "stored_steps", `s.job_id = of_job`, `false`},
+	{"tick-fired-twice", "ticks", "fire_schedules", ` and l.revision = u.revision`, ``},
+	{"then-on-failure", "phantom", "settle", `enqueue_owned\(r.succeeded`, `enqueue_owned(ids`},
+	{"locked-head-forgotten", "stranded", "advance", `lanes => r.again`, `lanes => null`},
+	{"locked-key-forgotten", "leftovers", "drop_keys", `keys => later.keys, key_tasks => later.tasks`, `keys => null`},
+}
+
+// schema returns the queue's schema, with the mistake if m is not nil.
+func (m *Mutant) schema() (string, error) {
+	sql, err := pgwork.MigrationSQL("")
+	if err != nil || m == nil {
+		return sql, err
+	}
+	function := regexp.MustCompile(`(?s)create or replace function ` + m.function + `\(.*?\$\$;`).FindStringIndex(sql)
+	if function == nil {
+		return "", fmt.Errorf("mutant %s: the schema has no function %s", m.Name, m.function)
+	}
+	match := regexp.MustCompile(m.pattern).FindStringIndex(sql[function[0]:function[1]])
+	if match == nil {
+		return "", fmt.Errorf("mutant %s: %s no longer contains %s", m.Name, m.function, m.pattern)
+	}
+	return sql[:function[0]+match[0]] + m.replacement + sql[function[0]+match[1]:], nil
+}

@@ -1,0 +1,241 @@
+// Package torture runs producers and workers that use every feature of the queue at once, injects
+// faults into them, their networks and their database, and has package check judge the history.
+//
+// A seed fixes the faults and the mix of jobs. It can't fix how processes interleave.
+package torture
+
+import (
+	"context"
+	_ "embed" // audit.sql
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/pgwork/pgwork"
+	"github.com/pgwork/pgwork/internal/engine"
+	"github.com/pgwork/pgwork/internal/pgtest"
+	"github.com/pgwork/pgwork/internal/torture/check"
+	"github.com/pgwork/pgwork/internal/torture/history"
+)
+
+const (
+	producers, workers = 2, 4
+	// Faults start this far apart at least, and up to faultsAtOnce overlap.
+	faultEvery   = 600 * time.Millisecond
+	faultsAtOnce = 5
+	// stallLimit is how long the run waits for progress before it stops waiting.
+	stallLimit = time.Minute
+)
+
+//go:embed audit.sql
+var auditSQL string
+
+// Config describes a run.
+type Config struct {
+	Seed uint64
+	// The run goes on until it has committed Jobs jobs and injected Faults faults.
+	Jobs, Faults int
+	// Dir is an empty directory for the history and the logs.
+	Dir string
+	// Mutant, if not nil, breaks the queue on purpose.
+	Mutant *Mutant
+	// Progress gets a line now and then.
+	Progress io.Writer
+}
+
+// conductor owns the servers and the processes of a run.
+type conductor struct {
+	Config
+	log       *history.Log
+	pool      *pgxpool.Pool // through a proxy that no fault touches
+	q         *pgwork.Queue
+	nodes     []*node
+	proxies   []*pgtest.Proxy
+	pooler    *pgtest.Server
+	processes atomic.Int64
+
+	serverBusy sync.Mutex // held for the length of a fault; guards server
+	server     *pgtest.Server
+}
+
+// Run tortures a cluster of its own. An error means that the run could not be carried out, and the
+// report says whether the queue kept its promises.
+func Run(ctx context.Context, cfg Config) (check.Report, error) {
+	log, err := history.Create(cfg.Dir, 0)
+	if err != nil {
+		return check.Report{}, err
+	}
+	defer log.Close()
+	c := &conductor{Config: cfg, log: log}
+	if err := errors.Join(c.conduct(ctx), c.close()); err != nil {
+		return check.Report{}, err
+	}
+	return Judge(cfg.Dir)
+}
+
+// Judge checks the history in dir.
+func Judge(dir string) (check.Report, error) {
+	checker := check.New()
+	err := history.Read(dir, checker.Add)
+	return checker.Report(), err
+}
+
+func (c *conductor) conduct(ctx context.Context) error {
+	for _, stage := range []func(context.Context) error{c.startDatabase, c.startNodes, c.injectFaults, c.drain, c.recordDatabase} {
+		if err := stage(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *conductor) startDatabase(ctx context.Context) (err error) {
+	// Frequent checkpoints keep recovery short, and frequent vacuums keep a standby's copy small.
+	c.server, err = pgtest.Start(ctx, pgtest.Config{Settings: []string{
+		"max_wal_size=256MB", "wal_keep_size=256MB", "autovacuum_naptime=3", "log_checkpoints=off",
+	}})
+	if err != nil {
+		return err
+	}
+	proxy, err := c.newProxy()
+	if err != nil {
+		return err
+	}
+	if c.pool, err = pgxpool.New(ctx, proxy.URL+"&pool_max_conns=8"); err != nil {
+		return err
+	}
+	if c.q, err = pgwork.New(c.pool, nil); err != nil {
+		return err
+	}
+	schema, err := c.Mutant.schema()
+	if err != nil {
+		return err
+	}
+	if _, err := c.pool.Exec(ctx, schema+auditSQL); err != nil {
+		return err
+	}
+	return setRules(ctx, c.q, c.log)
+}
+
+func (c *conductor) newProxy() (*pgtest.Proxy, error) {
+	proxy, err := pgtest.StartProxy(c.server.URL)
+	if err == nil {
+		c.proxies = append(c.proxies, proxy)
+	}
+	return proxy, err
+}
+
+// startNodes starts the producers and then the workers, the last of them behind PgBouncer.
+func (c *conductor) startNodes(ctx context.Context) error {
+	// Producers lose time to faults, so they aim higher than the average.
+	bulkRate := 1 + int64(1.5*float64(c.Jobs)/producers/(time.Duration(max(c.Faults, 1))*faultEvery).Seconds())
+	for i := range producers + workers {
+		proxy, err := c.newProxy()
+		if err != nil {
+			return err
+		}
+		n := &node{name: fmt.Sprint("worker", i-producers), proxy: proxy}
+		if i < producers {
+			n.name = fmt.Sprint("producer", i)
+		}
+		settings := "&pool_max_conns=4&application_name=" + n.name
+		n.orders = orders{Producer: i < producers, Dir: c.Dir, URL: proxy.URL + settings, ListenURL: proxy.URL + settings, BulkRate: bulkRate}
+		if i == producers+workers-1 {
+			if c.pooler, err = pgtest.StartPgBouncer(ctx, proxy.URL, "server_login_retry=0.2"); err != nil {
+				return err
+			}
+			n.orders.URL = c.pooler.URL + settings + "&default_query_exec_mode=exec"
+		}
+		c.nodes = append(c.nodes, n)
+		if err := c.start(n); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// injectFaults spreads the faults over the jobs, so that a slow machine gets the same mix as a fast one.
+func (c *conductor) injectFaults(ctx context.Context) error {
+	began := time.Now()
+	faults, ctx := errgroup.WithContext(ctx)
+	faults.SetLimit(faultsAtOnce)
+	for i, f := range planFaults(c.Seed, c.Faults, c.nodes) {
+		engine.Sleep(ctx, faultEvery)
+		jobs, err := c.awaitJobs(ctx, c.Jobs*(i+1)/(c.Faults+1))
+		if err != nil {
+			return errors.Join(faults.Wait(), err)
+		}
+		faults.Go(func() error { return c.inflict(ctx, f) })
+		if (i+1)%25 == 0 {
+			fmt.Fprintf(c.Progress, "%6s %9d jobs %4d faults\n", time.Since(began).Round(time.Second), jobs, i+1)
+		}
+	}
+	_, err := c.awaitJobs(ctx, c.Jobs)
+	return errors.Join(faults.Wait(), err)
+}
+
+// awaitJobs returns how many jobs have been committed, once that is at least n.
+func (c *conductor) awaitJobs(ctx context.Context, n int) (jobs int, err error) {
+	for grewAt, before := time.Now(), 0; time.Since(grewAt) < stallLimit; engine.Sleep(ctx, 200*time.Millisecond) {
+		if err := c.insist(ctx, func() error {
+			return c.pool.QueryRow(ctx, "select coalesce(sum(jobs), 0) from public.ledger").Scan(&jobs)
+		}); err != nil || jobs >= n {
+			return jobs, err
+		}
+		if jobs > before {
+			grewAt, before = time.Now(), jobs
+		}
+	}
+	return jobs, fmt.Errorf("the producers are stuck at %d jobs", jobs)
+}
+
+// insist repeats a call to the database through an outage.
+func (c *conductor) insist(ctx context.Context, call func() error) error {
+	for giveUp := time.Now().Add(2 * stallLimit); ; {
+		if err := call(); err == nil || time.Now().After(giveUp) || !engine.Sleep(ctx, 100*time.Millisecond) {
+			return err
+		}
+	}
+}
+
+func (c *conductor) exec(ctx context.Context, sql string, args ...any) error {
+	return c.insist(ctx, func() error {
+		_, err := c.pool.Exec(ctx, sql, args...)
+		return err
+	})
+}
+
+// closeServer stops the primary as a crash would, and keeps its log.
+func (c *conductor) closeServer() error {
+	err := c.server.Stop()
+	path := filepath.Join(c.Dir, fmt.Sprintf("postgres-%d.log", c.log.Serial()))
+	return errors.Join(err, os.WriteFile(path, []byte(c.server.Log()), 0o600), c.server.Close())
+}
+
+func (c *conductor) close() (err error) {
+	for _, n := range c.nodes {
+		c.stop(n, syscall.SIGKILL)
+	}
+	if c.pooler != nil {
+		err = c.pooler.Close()
+	}
+	for _, proxy := range c.proxies {
+		proxy.Close()
+	}
+	if c.pool != nil {
+		c.pool.Close()
+	}
+	if c.server != nil {
+		err = errors.Join(err, c.closeServer())
+	}
+	return err
+}
