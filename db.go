@@ -17,10 +17,15 @@ type DB interface {
 }
 
 func checkDB(db DB) error {
-	if v := reflect.ValueOf(db); !v.IsValid() || v.Kind() == reflect.Pointer && v.IsNil() {
+	if isNil(db) {
 		return invalid("db is nil: pass a transaction, a connection or a pool")
 	}
 	return nil
+}
+
+func isNil(db any) bool {
+	v := reflect.ValueOf(db)
+	return !v.IsValid() || v.Kind() == reflect.Pointer && v.IsNil()
 }
 
 // outsideTransaction reports whether db is known to commit each statement by itself.
@@ -50,7 +55,7 @@ func FromSQL(db interface {
 	QueryRowContext(ctx context.Context, query string, args ...any) *sql.Row
 },
 ) DB {
-	if db == nil {
+	if isNil(db) {
 		return nil
 	}
 	return sqlDB{db}

@@ -1112,7 +1112,7 @@ $$;
 -- it. Jobs that are locked come back as "pending".
 create or replace function release(
   ids bigint[], leases bigint[], outcomes text[], delays interval[], keeps interval[], messages text[], results json[],
-  out pending bigint[], out succeeded bigint[], out marked boolean, out requeued boolean)
+  out pending bigint[], out succeeded bigint[], out failed bigint[], out marked boolean, out requeued boolean)
 language plpgsql as $$
 declare
   now timestamptz := clock_timestamp();
@@ -1160,11 +1160,12 @@ begin
     returning l.*
   )
   select array_agg(r.id), array_agg(r.id) filter (where r.goes), array_agg(r.id) filter (where r.ending = 'succeeded'),
+         array_agg(r.id) filter (where r.ending in ('failed', 'dead')),
          array_agg(r.lane) filter (where r.ends and r.lane is not null),
          array_agg(r.key) filter (where r.ends and r.key is not null),
          array_agg(r.task) filter (where r.ends and r.key is not null), coalesce(bool_or(not r.ends), false),
          array_agg(r.id) filter (where not r.ends and r.key is not null)
-  into released, deleted, succeeded, lanes, keys, key_tasks, requeued, keyed_again
+  into released, deleted, succeeded, failed, lanes, keys, key_tasks, requeued, keyed_again
   from (select * from dropped union all select * from changed) r;
 
   if cardinality(released) is distinct from cardinality(ids) then
@@ -1223,7 +1224,7 @@ create or replace function settle(
   done bigint[], done_addresses tid[], done_leases bigint[],
   ids bigint[], leases bigint[], outcomes text[], delays interval[], keeps interval[], messages text[], results json[],
   then_owners bigint[], then_tasks text[], then_payloads json[], then_options jsonb[], closing bigint[],
-  out pending bigint[], out stirred boolean)
+  out pending bigint[], out failed bigint[], out stirred boolean)
 language plpgsql security definer set search_path from current as $$
 declare
   now timestamptz := clock_timestamp();
@@ -1244,6 +1245,7 @@ begin
     rest := release(ids, leases, outcomes, delays, keeps, messages, results);
     pending := pending || rest.pending;
     marked := marked or rest.marked;
+    failed := rest.failed;
     stirred := rest.requeued;
     if cardinality(then_owners) > 0 then
       perform enqueue_owned(rest.succeeded, then_owners, then_tasks, then_payloads, then_options);

@@ -20,7 +20,7 @@ var ErrClaimLost = errors.New("pgwork: the job is no longer this run's")
 
 var (
 	errShutdown  = errors.New("pgwork: the worker's shutdown grace has ended")
-	errWithdrawn = errors.New("pgwork: the job was canceled")
+	errWithdrawn = fmt.Errorf("%w: it was canceled", ErrClaimLost)
 )
 
 // Config describes a worker. Every field is needed, except OnStatus.

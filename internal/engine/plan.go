@@ -81,7 +81,7 @@ func (p *plan) peeks() (picks []Pick, total int) {
 	for n, level := range p.levels() {
 		for i := range level {
 			c := &level[i]
-			c.depth = min(p.most(c), max(min(p.slots*c.task.BatchSize, p.maxJobs)/len(level), c.taken+c.taken/2)+1)
+			c.depth = min(p.most(c), max(min(p.slots*c.task.BatchSize, p.maxJobs)/len(level), c.taken+c.taken/2, 2)+1)
 			picks = append(picks, Pick{Stream: &c.Stream, From: c.cursor, Quota: c.depth})
 			if n == 0 {
 				total += c.depth

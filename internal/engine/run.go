@@ -159,9 +159,6 @@ func (e *Engine) next(r *run) bool {
 		if o := &job.Outcome; interrupted && (o.Ending == Failed || o.Ending == Dead) {
 			o.Ending, o.Delay = Interrupted, 0 // the worker ended this run, so the failure is not the job's
 		}
-		if e.logFailure(job) {
-			now = time.Now()
-		}
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -194,20 +191,6 @@ func (e *Engine) finish(jobs []*Job) {
 			e.giveBackQueue()
 		}
 	}
-}
-
-func (e *Engine) logFailure(job *Job) (logged bool) {
-	switch o := &job.Outcome; {
-	case o.Completed || (o.Ending != Failed && o.Ending != Dead):
-		return false
-	case o.Ending == Failed:
-		e.Logger.Warn("pgwork: job failed", "task", job.Task, "id", job.ID, "attempt", job.Attempt(),
-			"retry_in", o.Delay.Round(time.Millisecond), "error", o.Report.Logged)
-	default:
-		e.Logger.Error("pgwork: job is dead", "task", job.Task, "id", job.ID, "attempt", job.Attempt(),
-			"error", o.Report.Logged)
-	}
-	return true
 }
 
 // runningIDs needs mu.

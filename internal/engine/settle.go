@@ -41,7 +41,13 @@ func (e *Engine) settle(ctx context.Context) {
 		}) {
 			return
 		}
-		pending = append(pending, e.release(batch, settled)...)
+		failed := setOf(settled.Failed)
+		for _, job := range batch {
+			if failed[job.ID] {
+				e.logFailure(job)
+			}
+		}
+		pending = append(pending, e.release(batch, settled, failed)...)
 		if len(pending) == 0 {
 			retries = 0
 		} else if retry == nil {
@@ -100,7 +106,7 @@ func (e *Engine) prepare(batch []*Job) (closing []int64) {
 }
 
 // release lets go of the jobs whose outcomes were stored, and returns the rest.
-func (e *Engine) release(batch []*Job, settled Settled) (pending []*Job) {
+func (e *Engine) release(batch []*Job, settled Settled, failed map[int64]bool) (pending []*Job) {
 	unsettled := setOf(settled.Pending)
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -123,10 +129,10 @@ func (e *Engine) release(batch []*Job, settled Settled) (pending []*Job) {
 			activity = e.activityOf(job.Task)
 		}
 		switch o := &job.Outcome; {
+		case failed[job.ID]:
+			activity.Failed++
 		case o.Ending == Succeeded || o.Completed:
 			activity.Succeeded++
-		case o.Ending == Failed || o.Ending == Dead:
-			activity.Failed++
 		case o.Ending == Returned && o.Delay == 0:
 			e.news.returned = true
 		}
@@ -138,6 +144,15 @@ func (e *Engine) release(batch []*Job, settled Settled) (pending []*Job) {
 	e.quieted.raise()
 	e.settledUp.raise()
 	return pending
+}
+
+func (e *Engine) logFailure(job *Job) {
+	if o := &job.Outcome; o.Ending == Dead {
+		e.Logger.Error("pgwork: job is dead", "task", job.Task, "id", job.ID, "attempt", job.Attempt(), "error", o.Report.Logged)
+	} else {
+		e.Logger.Warn("pgwork: job failed", "task", job.Task, "id", job.ID, "attempt", job.Attempt(),
+			"retry_in", o.Delay.Round(time.Millisecond), "error", o.Report.Logged)
+	}
 }
 
 // activityOf needs mu.

@@ -104,6 +104,8 @@ type Limit struct {
 type Settled struct {
 	// Pending jobs were not stored, and should be sent again as [Outcome.Indirect].
 	Pending []int64
+	// Failed jobs were stored as failed or dead: no Complete or cancellation overruled that.
+	Failed []int64
 	// Stirred says that there may be new work.
 	Stirred bool
 }

@@ -28,7 +28,8 @@ func (w *Worker) Settle(ctx context.Context, jobs []*engine.Job, closing []int64
 		return engine.Settled{Pending: []int64{jobs[0].ID}}, nil
 	case len(jobs) == 1:
 		o := &jobs[0].Outcome
-		o.Ending, o.Report = engine.Dead, &engine.Report{Error: "storing the outcome: " + strconv.QuoteToASCII(err.Error())}
+		text := "storing the outcome: " + strconv.QuoteToASCII(err.Error())
+		o.Ending, o.Report = engine.Dead, &engine.Report{Error: text, Logged: "the database refused its outcome"}
 		return w.settle(ctx, jobs, closing)
 	}
 	first, err := w.Settle(ctx, jobs[:len(jobs)/2], nil)
@@ -39,7 +40,7 @@ func (w *Worker) Settle(ctx context.Context, jobs []*engine.Job, closing []int64
 	if err != nil {
 		return second, err
 	}
-	settled = engine.Settled{Pending: append(first.Pending, second.Pending...), Stirred: true}
+	settled = engine.Settled{Pending: append(first.Pending, second.Pending...), Failed: append(first.Failed, second.Failed...), Stirred: true}
 	for _, job := range jobs {
 		if slices.Contains(settled.Pending, job.ID) {
 			closing = slices.DeleteFunc(closing, func(lease int64) bool { return lease == job.Lease })
@@ -73,7 +74,7 @@ func (w *Worker) settle(ctx context.Context, jobs []*engine.Job, closing []int64
 	}
 	slices.Sort(doneLeases)
 	tasks, payloads, options := jobColumns(then)
-	err = w.call(ctx, `select pending, stirred
+	err = w.call(ctx, `select pending, failed, stirred
 		from pgwork.settle($1, $2, $3, $4, $5, $6, $7, $8, $9, $10::text[]::json[], $11, $12, $13, $14, $15)`, []any{
 		done, addresses, slices.Compact(doneLeases),
 		column(rest, func(j *engine.Job) int64 { return j.ID }),
@@ -84,7 +85,7 @@ func (w *Worker) settle(ctx context.Context, jobs []*engine.Job, closing []int64
 		column(rest, func(j *engine.Job) *string { return nullIfZero(report(j).Error) }),
 		column(rest, func(j *engine.Job) *string { return nullIfZero(report(j).Result) }),
 		owners, tasks, payloads, options, closing,
-	}, &s.Pending, &s.Stirred)
+	}, &s.Pending, &s.Failed, &s.Stirred)
 	return s, err
 }
 
