@@ -278,29 +278,40 @@ create or replace function try_lock(purpose text) returns boolean language sql a
   select pg_try_advisory_xact_lock(hashtext(current_schema()), hashtext(purpose))
 $$;
 
+create or replace function notifying() returns boolean language sql stable as $$
+  select coalesce(lower(current_setting('pgwork.notify', true)) not in ('off', 'false', '0'), true)
+$$;
+
 -- Returns whether notifications are on.
 create or replace function notify(topic text, channel text default null) returns boolean
 language plpgsql security definer set search_path from current as $$
 begin
-  if lower(current_setting('pgwork.notify', true)) in ('off', 'false', '0') then
-    return false;
-  end if;
-  perform pg_notify(coalesce(channel, current_schema()), topic);
-  return true;
+  perform pg_notify(coalesce(channel, current_schema()), topic) where notifying();
+  return found;
 end $$;
 
--- A notifying commit holds a cluster-wide lock through its flush, so only one transaction at a
--- time notifies; a woken worker looks again for those that kept quiet. SET CONSTRAINTS can fire
--- this long before the commit, and taking the lock then would silence everyone else.
+-- Wakes workers, from a transaction that is about to commit. A notifying commit holds a
+-- cluster-wide lock through its flush, so only one transaction at a time notifies; a woken worker
+-- looks again for those that kept quiet.
+create or replace function wake() returns void language plpgsql as $$
+begin
+  if notifying() and try_lock('wake') then
+    perform pg_notify(current_schema(), '');
+  end if;
+end $$;
+
+-- Runs at an application's commit. SET CONSTRAINTS can fire it long before, and taking wake's lock
+-- then would silence everyone else.
 create or replace function ring() returns trigger
 language plpgsql security definer set search_path from current as $$
 declare
   stack text;
 begin
   get diagnostics stack = pg_context;
-  if strpos(stack, e'\n') > 0 or strpos(lower(left(current_query(), 200)), 'constraints') > 0
-     or try_lock('ring') then
+  if strpos(stack, e'\n') > 0 or current_query() collate "C" ilike '%set%constraints%immediate%' then
     perform notify('');
+  else
+    perform wake();
   end if;
   return null;
 end $$;
@@ -1256,8 +1267,8 @@ begin
   if marked and advance(now) is null then
     stirred := true; -- another worker is advancing, and may not see these markers
   end if;
-  if stirred and try_lock('ring') then
-    perform notify('');
+  if stirred then
+    perform wake();
   end if;
   stirred := stirred or marked;
 
@@ -1669,8 +1680,8 @@ begin
   if cardinality(keys) > 0 then
     perform drop_keys(keys, key_tasks);
   end if;
-  if woken and try_lock('ring') then
-    perform notify('');
+  if woken then
+    perform wake();
   end if;
   return consumed;
 end $$;
