@@ -1,0 +1,256 @@
+package engine_test
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/pgwork/pgwork/internal/engine"
+)
+
+var errNetwork = errors.New("the network failed")
+
+// A fault is what the network does to one call. The zero value is nothing.
+type fault struct {
+	refuse, hang, loseReply bool
+	replyDelay              time.Duration
+	// freeze delays the reply past any deadline, as when the process is suspended.
+	freeze time.Duration
+}
+
+// row is a job in a memoryStore.
+type row struct {
+	engine.Stream
+	engine.Position
+	lease   int64
+	endings []engine.Ending
+	done    bool
+}
+
+// memoryStore keeps ready jobs and leases as the schema does, for use in a synctest bubble. Each call
+// takes a millisecond.
+type memoryStore struct {
+	engine.Store // nil: ready jobs give no reason for the other calls
+
+	mu        sync.Mutex
+	rows      []*row // oldest first
+	leases    map[int64]time.Time
+	lastLease int64
+	startedAt time.Time
+	script    func(method string) fault
+	calls     map[string]int
+}
+
+const lease = 30 * time.Second
+
+func newMemoryStore() *memoryStore {
+	return &memoryStore{leases: map[int64]time.Time{}, calls: map[string]int{}, startedAt: time.Now().Add(-time.Hour)}
+}
+
+func (s *memoryStore) locked(fn func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	fn()
+}
+
+func (s *memoryStore) add(stream engine.Stream, n int) {
+	s.locked(func() {
+		for range n {
+			s.rows = append(s.rows, &row{Stream: stream, Position: engine.Position{DueAt: time.Now(), ID: int64(len(s.rows) + 1)}})
+		}
+	})
+}
+
+// breakCalls applies a fault to the named methods, or to all. It replaces any earlier one.
+func (s *memoryStore) breakCalls(f fault, methods ...string) {
+	s.locked(func() {
+		s.script = func(method string) fault {
+			if len(methods) == 0 || slices.Contains(methods, method) {
+				return f
+			}
+			return fault{}
+		}
+	})
+}
+
+func (s *memoryStore) count(matches func(*row) bool) (n int) {
+	s.locked(func() {
+		for _, r := range s.rows {
+			if matches(r) {
+				n++
+			}
+		}
+	})
+	return n
+}
+
+func claimed(r *row) bool { return r.lease != 0 }
+func done(r *row) bool    { return r.done }
+
+func (r *row) free() bool { return !claimed(r) && !done(r) }
+
+func (s *memoryStore) call(ctx context.Context, method string, effect func()) error {
+	var f fault
+	s.locked(func() {
+		if s.calls[method]++; s.script != nil {
+			f = s.script(method)
+		}
+	})
+	if f.hang {
+		<-ctx.Done()
+	}
+	if !engine.Sleep(ctx, time.Millisecond) || f.refuse {
+		return errNetwork
+	}
+	s.locked(effect)
+	if !engine.Sleep(ctx, f.replyDelay) || f.loseReply {
+		return errNetwork
+	}
+	time.Sleep(f.freeze)
+	return nil
+}
+
+func compareStreams(a, b engine.Stream) int {
+	return cmp.Or(cmp.Compare(a.Priority, b.Priority), cmp.Compare(a.Group, b.Group))
+}
+
+func (s *memoryStore) Look(ctx context.Context, survey engine.Survey) (o engine.Outlook, err error) {
+	err = s.call(ctx, "Look", func() {
+		o.Now = time.Now()
+		for _, after := range survey.After {
+			var heads []engine.Head
+			seen := map[engine.Stream]bool{}
+			for _, r := range s.rows {
+				if r.free() && r.Task == after.Task && r.Priority < survey.Below && compareStreams(r.Stream, after) > 0 && !seen[r.Stream] {
+					seen[r.Stream], heads = true, append(heads, engine.Head{Stream: r.Stream, Position: r.Position})
+				}
+			}
+			slices.SortFunc(heads, func(a, b engine.Head) int { return compareStreams(a.Stream, b.Stream) })
+			o.Heads = append(o.Heads, heads[:min(len(heads), survey.Page)]...)
+		}
+	})
+	return o, err
+}
+
+// pick returns the rows that each pick finds, total of them at most.
+func (s *memoryStore) pick(picks []engine.Pick, total int) [][]*row {
+	found := make([][]*row, len(picks))
+	for i, p := range picks {
+		for _, r := range s.rows {
+			if total == 0 || len(found[i]) == p.Quota {
+				break
+			}
+			if r.free() && r.Stream == *p.Stream && cmp.Or(r.DueAt.Compare(p.From.DueAt), cmp.Compare(r.ID, p.From.ID)) >= 0 {
+				found[i], total = append(found[i], r), total-1
+			}
+		}
+	}
+	return found
+}
+
+func (s *memoryStore) Peek(ctx context.Context, picks []engine.Pick, total int) ([][]engine.Position, error) {
+	seen := make([][]engine.Position, len(picks))
+	return seen, s.call(ctx, "Peek", func() {
+		for i, rows := range s.pick(picks, total) {
+			for _, r := range rows {
+				seen[i] = append(seen[i], r.Position)
+			}
+		}
+	})
+}
+
+func (s *memoryStore) Claim(ctx context.Context, c engine.Claim) ([]engine.Yield, error) {
+	yields := make([]engine.Yield, len(c.Picks))
+	return yields, s.call(ctx, "Claim", func() {
+		s.lastLease++
+		for i, rows := range s.pick(c.Picks, c.Total) {
+			for _, r := range rows {
+				r.lease, s.leases[s.lastLease] = s.lastLease, time.Now().Add(lease)
+				yields[i].Jobs = append(yields[i].Jobs, &engine.Job{Stream: &r.Stream, Position: r.Position, Lease: r.lease})
+			}
+		}
+	})
+}
+
+func (s *memoryStore) Settle(ctx context.Context, jobs []*engine.Job, closing []int64) (engine.Settled, error) {
+	return engine.Settled{}, s.call(ctx, "Settle", func() {
+		for _, job := range jobs {
+			if r := s.rows[job.ID-1]; r.lease == job.Lease {
+				r.lease, r.done, r.endings = 0, job.Outcome.Ending == engine.Succeeded, append(r.endings, job.Outcome.Ending)
+			}
+		}
+		for _, id := range closing {
+			delete(s.leases, id)
+		}
+	})
+}
+
+func (s *memoryStore) Renew(ctx context.Context, leases []int64, _ []engine.Activity) (renewed []int64, err error) {
+	err = s.call(ctx, "Renew", func() {
+		for _, id := range leases {
+			if _, live := s.leases[id]; live {
+				s.leases[id], renewed = time.Now().Add(lease), append(renewed, id)
+			}
+		}
+	})
+	return renewed, err
+}
+
+func (s *memoryStore) Upkeep(ctx context.Context, expiredBefore time.Time) (u engine.Upkept, err error) {
+	err = s.call(ctx, "Upkeep", func() {
+		u.Now, u.Uptime = time.Now(), time.Since(s.startedAt)
+		for id, expiry := range s.leases {
+			if !expiry.Before(expiredBefore) {
+				continue
+			}
+			delete(s.leases, id)
+			for _, r := range s.rows {
+				if r.lease == id {
+					r.lease = 0
+					u.Rescued++
+				}
+			}
+		}
+	})
+	return u, err
+}
+
+func (s *memoryStore) Register(ctx context.Context) error { return s.call(ctx, "Register", func() {}) }
+
+func (s *memoryStore) Unregister(ctx context.Context, _ []engine.Activity) error {
+	return s.call(ctx, "Unregister", func() {})
+}
+
+func (s *memoryStore) Withdrawn(ctx context.Context, _ []int64) ([]int64, error) {
+	return nil, s.call(ctx, "Withdrawn", func() {})
+}
+
+// start runs an engine with the default timings until the test ends. A run that fn doesn't fail succeeds.
+func (s *memoryStore) start(t *testing.T, concurrency int, fn func(context.Context, *engine.Job) error, tasks ...string) *engine.Engine {
+	cfg := engine.Config{
+		Store: s, Concurrency: concurrency, PollInterval: time.Second, Lease: lease,
+		ShutdownGrace: 20 * time.Second, Logger: slog.New(slog.DiscardHandler),
+	}
+	for _, name := range tasks {
+		cfg.Tasks = append(cfg.Tasks, &engine.Task{Name: name, BatchSize: 1, Run: func(ctx context.Context, jobs []*engine.Job) {
+			jobs[0].Outcome = engine.Outcome{Ending: engine.Succeeded}
+			if err := fn(ctx, jobs[0]); err != nil {
+				jobs[0].Outcome = engine.Outcome{Ending: engine.Failed, Report: &engine.Report{Error: err.Error()}}
+			}
+		}})
+	}
+	e, returned := engine.New(cfg), make(chan error)
+	go func() { returned <- e.Run(t.Context(), func(context.Context) {}) }()
+	t.Cleanup(func() {
+		s.breakCalls(fault{})
+		assert.NoError(t, <-returned)
+	})
+	return e
+}
