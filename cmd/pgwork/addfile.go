@@ -10,6 +10,7 @@ import (
 	"io"
 	"maps"
 	"os"
+	"reflect"
 	"slices"
 	"strings"
 	"unicode/utf8"
@@ -126,6 +127,11 @@ func (a *adder) flush(ctx context.Context) error {
 	return err
 }
 
+var jsonKinds = map[reflect.Kind]string{
+	reflect.String: "a string", reflect.Int: "a whole number", reflect.Int64: "a whole number",
+	reflect.Slice: "an array of ids", reflect.Map: "an object of strings",
+}
+
 // parseLine reads a line, which is trimmed and not empty, over a copy of the defaults.
 func parseLine(line []byte, job newJob) (pgwork.Spec, error) {
 	const example = `{"task": "send_email", "payload": {"To": "a@example.com"}}`
@@ -146,7 +152,7 @@ func parseLine(line []byte, job newJob) (pgwork.Spec, error) {
 	wrongType, isWrongType := errors.AsType[*json.UnmarshalTypeError](err)
 	switch {
 	case isWrongType:
-		err = fmt.Errorf("%q can't be a JSON %s: it takes Go's %s", wrongType.Field, wrongType.Value, wrongType.Type)
+		err = fmt.Errorf("%q must be %s, not this %s", wrongType.Field, jsonKinds[wrongType.Type.Kind()], wrongType.Value)
 	case errors.Is(err, io.ErrUnexpectedEOF):
 		err = errors.New("the object doesn't end on this line: write each job on one line")
 	case err != nil:

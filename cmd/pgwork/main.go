@@ -50,7 +50,7 @@ variables that psql reads. Start with "pgwork migrate". When something is stuck,
 		Commands: []*cli.Command{
 			migrateCommand(), addCommand(), statsCommand(), jobsCommand(), showCommand(),
 			retryCommand(), cancelCommand(), deleteCommand(), pauseCommand(), resumeCommand(), limitCommand(),
-			workersCommand(), lanesCommand(), schedulesCommand(), doctorCommand(),
+			workersCommand(), lanesCommand(), schedulesCommand(), dashboardCommand(), doctorCommand(), importCommand(),
 		},
 		Action:                          unknownCommand,
 		EnableShellCompletion:           true,

@@ -161,7 +161,7 @@ func plural[N int | int64](n N, noun string) string {
 }
 
 // passwords finds them in a URL or settings that were given in the wrong place, and so are quoted in an error.
-var passwords = regexp.MustCompile(`(?i)(://[^\s:/]*:).*(@)|(password\s*=\s*)(?:'(?:\\.|[^'])*'|[^\s&"]+)`)
+var passwords = regexp.MustCompile(`(?i)(://[^\s:/]*:).*(@)|(password\s*=\s*).*`)
 
 // describe words an error for the terminal.
 func describe(err error) string {
