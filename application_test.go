@@ -175,11 +175,11 @@ func TestExhaustedPoolCostsNoLease(t *testing.T) {
 	f := newFixture(t)
 	tight := openFixture(t, f.url, pgwork.Options{}, oneConnection)
 	handler, runs := holding(t, plainTask)
-	tight.start(shortLease, handler)
+	tight.start(steadyLease, handler)
 	f.add(plainTask.With(0))
 	run := receive(t, runs)
-	f.start(shortLease, handler)
-	tight.awaitClock(3 * shortLease.Lease) // on its only connection
+	f.start(steadyLease, handler)
+	tight.awaitClock(3 * steadyLease.Lease) // on its only connection
 	assert.NoError(t, context.Cause(run.ctx))
 	assert.Empty(t, runs)
 }

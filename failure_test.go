@@ -37,7 +37,6 @@ func TestFailureCostsOneAttemptAndTouchesNoOtherJob(t *testing.T) {
 		{"deadline exceeded", func(ctx context.Context) error { <-ctx.Done(); return ctx.Err() }},
 		{"context canceled", func(context.Context) error { return context.Canceled }},
 		{"Goexit", func(context.Context) error { runtime.Goexit(); return nil }},
-		{"nil pointer", func(context.Context) error { return (*brokenError)(nil) }},
 		{"no text", func(context.Context) error { return errors.New("") }},
 		{"a\uFFFDb\uFFFDc", func(context.Context) error { return errors.New("a\x00b\xffc") }},
 		{"a\uFFFDb\uFFFDc", func(context.Context) error { panic("a\x00b\xffc") }},
@@ -165,15 +164,16 @@ func TestTaskDefaults(t *testing.T) {
 	assert.InDelta(t, 5.4, backoff(late).Hours(), 0.6)
 }
 
-func TestBackoffThatPanicsFallsBackToTheDefault(t *testing.T) {
+func TestBackoffOrErrorThatPanicsIsAFailureLikeAnyOther(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
 	task := pgwork.Task[int]{Name: "odd", Backoff: func(int) time.Duration { panic("no such attempt") }}
-	id := f.add(task.With(0))
-	f.drain(pgwork.WorkOptions{}, task.Handler(func(context.Context, *pgwork.Job[int]) error { return errBoom }))
-	info := f.job(id)
-	assert.Equal(t, 1, info.Attempt)
-	assert.Contains(t, info.LastError, "no such attempt")
+	ids := f.addAll(numbered(task, 2)...)
+	f.drain(pgwork.WorkOptions{}, task.Handler(func(_ context.Context, job *pgwork.Job[int]) error {
+		return []error{errBoom, (*brokenError)(nil)}[job.Payload]
+	}))
+	assert.Contains(t, f.job(ids[0]).LastError, "no such attempt")
+	assert.Contains(t, f.job(ids[1]).LastError, "nil pointer")
 }
 
 func TestHandlersThatIgnoreTheirTimeoutAreReported(t *testing.T) {

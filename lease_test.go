@@ -18,7 +18,12 @@ import (
 
 // Promise 4: leases. Promise 5: a crash spends no attempt.
 
-var shortLease = pgwork.WorkOptions{Lease: time.Second}
+var (
+	// shortLease is for workers that are meant to lose it.
+	shortLease = pgwork.WorkOptions{Lease: time.Second}
+	// steadyLease is short too, but a loaded machine still renews it in time.
+	steadyLease = pgwork.WorkOptions{Lease: 2500 * time.Millisecond}
+)
 
 // awaitClock waits for d to pass on the database's clock.
 func (f *fixture) awaitClock(d time.Duration) {
@@ -59,14 +64,14 @@ func TestLiveWorkerKeepsAJobForManyLeases(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
 	handler, runs := holding(t, plainTask)
-	f.start(shortLease, handler)
-	f.start(shortLease, handler)
+	f.start(steadyLease, handler)
+	f.start(steadyLease, handler)
 	id := f.add(plainTask.With(0))
 	run := receive(t, runs)
 	const version = `select ctid::text from pgwork.job`
 	claimed := queryOne[string](f, version)
 
-	f.awaitClock(5 * shortLease.Lease)
+	f.awaitClock(3 * steadyLease.Lease)
 	require.NoError(t, context.Cause(run.ctx))
 	assert.Equal(t, claimed, queryOne[string](f, version), "renewal touches no job")
 	run.finish(nil)
@@ -130,7 +135,7 @@ func TestStaleRunCannotEndItsOwnWorkersNewClaim(t *testing.T) {
 	f := newFixture(t)
 	far, proxy := f.proxied()
 	handler, runs := holding(t, plainTask)
-	far.start(pgwork.WorkOptions{Lease: 2 * time.Second}, handler)
+	far.start(steadyLease, handler)
 	id := f.add(plainTask.With(0))
 	stale := receive(t, runs)
 	proxy.Cut()

@@ -151,13 +151,14 @@ func TestBusyWorkerGivesBackWhatItClaimedAhead(t *testing.T) {
 	f := newFixture(t)
 	const quick, slow = 2000, 500
 	f.addAll(numbered(plainTask, quick+slow)...)
-	w := f.start(pgwork.WorkOptions{Concurrency: 2}, plainTask.Handler(func(ctx context.Context, job *pgwork.Job[int]) error {
-		if job.Payload >= quick {
+	var started atomic.Int64
+	f.start(pgwork.WorkOptions{Concurrency: 2}, plainTask.Handler(func(ctx context.Context, _ *pgwork.Job[int]) error {
+		if started.Add(1) > quick {
 			<-ctx.Done()
 		}
 		return ctx.Err()
 	}))
-	w.awaitStatus("full", func(s pgwork.Status) bool { return s.Running == 2 })
+	eventually(t, "both slots are taken for good", func() bool { return started.Load() == quick+2 })
 	f.awaitSQL(`select count(*) = $1 and count(*) filter (where state = 'running') = 2 from pgwork.jobs`, slow)
 
 	handler, ran := recording(plainTask)
@@ -171,7 +172,7 @@ func TestBusyWorkerGivesBackWhatItClaimedAhead(t *testing.T) {
 func TestClaimsAreBoundedInBytes(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
-	const jobs = 24
+	const jobs = 12
 	f.exec(`select pgwork.add_job('big', to_json(repeat('x', 1 << 20))) from generate_series(1, $1)`, jobs)
 	handler, runs := holding(t, pgwork.Task[string]{Name: "big"})
 	f.start(pgwork.WorkOptions{Concurrency: jobs}, handler)

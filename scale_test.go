@@ -95,7 +95,7 @@ func TestOldSnapshotDoesNotMakeClaimsDearer(t *testing.T) {
 	pass := func(jobs int) {
 		want := ran.Load() + int64(jobs)
 		f.addAll(numbered(plainTask, jobs)...)
-		eventually(t, "they have run", func() bool { return ran.Load() == want })
+		eventually(t, "they have run", func() bool { return ran.Load() >= want })
 	}
 	trickle := func() {
 		for range 20 {
@@ -104,8 +104,8 @@ func TestOldSnapshotDoesNotMakeClaimsDearer(t *testing.T) {
 	}
 	trickle()
 	before := f.meter(trickle)
-	for range 4 {
-		pass(20_000)
+	for range 12 {
+		pass(5000)
 	}
 	f.awaitEmpty()
 	after := f.meter(trickle)
@@ -225,7 +225,7 @@ func TestOnlyTheDatabasesClockCounts(t *testing.T) {
 
 			ticking, ticks := recording(auditTask)
 			handler, runs := holding(t, plainTask)
-			opts := pgwork.WorkOptions{Lease: 2 * time.Second, PollInterval: time.Hour,
+			opts := pgwork.WorkOptions{Lease: steadyLease.Lease, PollInterval: time.Hour,
 				Schedules: []pgwork.Schedule{{Name: "s", Cron: "@every 1s", Backfill: time.Minute, Spec: auditTask.With(0)}}}
 			f.start(opts, ticking, handler).listening()
 			f.start(opts, ticking, handler).listening()

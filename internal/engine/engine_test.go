@@ -147,6 +147,23 @@ func TestWorkerGivesBackWhatItCannotStart(t *testing.T) {
 	})
 }
 
+func TestJobsThatAreGivenBackAreNotOvertaken(t *testing.T) {
+	simulate(t, "by the same worker's next claim", func(t *testing.T, s *memoryStore) {
+		s.add(plain, 1000)
+		s.breakCalls(fault{requestDelay: 10 * time.Millisecond}, "Settle")
+		ran := make(chan int64, 1000)
+		s.start(t, 1, func(_ context.Context, job *engine.Job) error {
+			if ran <- job.ID; job.ID%100 == 0 {
+				time.Sleep(55 * time.Millisecond)
+			}
+			return nil
+		}, plain.Task)
+		for id := range int64(1000) {
+			require.Equal(t, id+1, <-ran)
+		}
+	})
+}
+
 func TestWorkerAtRestSendsAFewQueriesASecond(t *testing.T) {
 	for name, c := range map[string]struct {
 		jobs  int

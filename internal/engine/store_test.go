@@ -19,8 +19,8 @@ var errNetwork = errors.New("the network failed")
 
 // A fault is what the network does to one call. The zero value is nothing.
 type fault struct {
-	refuse, hang, loseReply bool
-	replyDelay              time.Duration
+	refuse, hang, loseReply  bool
+	requestDelay, replyDelay time.Duration
 	// freeze delays the reply past any deadline, as when the process is suspended.
 	freeze time.Duration
 }
@@ -106,7 +106,7 @@ func (s *memoryStore) call(ctx context.Context, method string, effect func()) er
 	if f.hang {
 		<-ctx.Done()
 	}
-	if !engine.Sleep(ctx, time.Millisecond) || f.refuse {
+	if !engine.Sleep(ctx, time.Millisecond+f.requestDelay) || f.refuse {
 		return errNetwork
 	}
 	s.locked(effect)
