@@ -414,6 +414,8 @@ declare
   i integer;
   known bigint[];    -- the key's jobs
   until timestamptz;
+  key_row tid;
+  named jsonb;       -- how often the batch names each job as a parent
   holder bigint;     -- the newest of them that is unfinished
   slot integer;      -- where in the batch the holder's content stands
   old job;
@@ -442,14 +444,20 @@ begin
   loop
     known := '{}'; until := null; holder := null; slot := null;
     if not k.fresh then
-      select held.job_ids, held.unique_until,
+      -- An old snapshot may also show a row that a worker has removed since.
+      select held.ctid, held.job_ids, held.unique_until,
              (select max(j.id + 0) from job j
               where j.id = any (held.job_ids) and j.finished_at is null and j.verdict is null)
-      into known, until, holder
-      from job_key held where held.key = k.key and held.task = k.task;
+      into key_row, known, until, holder
+      from job_key held where held.key = k.key and held.task = k.task
+      order by held.job_ids[cardinality(held.job_ids)] desc limit 1;
     end if;
 
     foreach i in array array(select unnest(k.entries) order by 1) loop
+      if named is null and options[i] ? 'parents' then
+        select coalesce(jsonb_object_agg(p.id, p.times), '{}') into named
+        from (select jsonb_object_keys(o -> 'parents') as id, count(*) as times from unnest(options) o group by 1) p;
+      end if;
       if options[i] ->> 'mode' = 'unique' then
         if holder is not null or until > now then
           ids[i] := coalesce(holder, known[cardinality(known)]);
@@ -458,7 +466,8 @@ begin
           continue;
         end if;
       -- New parents for a job that has children could close a cycle, so that job is left alone.
-      elsif holder is not null and not (options[i] ? 'parents' and blocks_a_job(holder)) then
+      elsif holder is not null and not (options[i] ? 'parents' and (blocks_a_job(holder) or
+          coalesce((named -> holder::text)::integer, 0) > (options[i] -> 'parents' ? holder::text)::integer)) then
         if slot is not null then
           earlier := options[slot] || jsonb_build_object('at', requested_run_at(options[slot], now));
           earlier_payload := payloads[slot];
@@ -509,7 +518,7 @@ begin
       if not k.fresh then
         until := greatest(until, now + (options[i] -> 'for')::float8 * interval '1 second');
         update job_key held set job_ids = known, unique_until = until
-        where held.key = k.key and held.task = k.task;
+        where held.ctid = key_row returning held.ctid into key_row;
       end if;
     end loop;
   end loop;
@@ -581,14 +590,19 @@ begin
     select * into ids, places, tasks, payloads, options, existing, replacing
     from match_keys(ids, places, tasks, payloads, options, now, true);
   elsif keyed then
-    begin
-      select * into ids, places, tasks, payloads, options, existing, replacing
-      from match_keys(ids, places, tasks, payloads, options, now, true);
-    exception when serialization_failure then
-      -- A worker has touched a job since the caller's snapshot. A successor needs no lock on it.
-      select * into ids, places, tasks, payloads, options, existing, replacing
-      from match_keys(ids, places, tasks, payloads, options, now, false);
-    end;
+    -- A worker may have touched a job or a key since the caller's snapshot. A successor needs no
+    -- lock on the job, and a key that was removed is simply made again.
+    for try in 1 .. 4 loop
+      begin
+        select * into ids, places, tasks, payloads, options, existing, replacing
+        from match_keys(ids, places, tasks, payloads, options, now, try = 1);
+        exit;
+      exception when serialization_failure then
+        if try = 4 then
+          raise;
+        end if;
+      end;
+    end loop;
   end if;
   if cardinality(array_remove(replacing, null)) > 0 then
     perform replace_jobs(ids, places, replacing, payloads, options, now);
@@ -1488,8 +1502,10 @@ begin
   end if;
   select * into older from job j where j.id = older_id and j.lease is null and j.finished_at is null;
   select * into newer from job j where j.id = newer_id and j.finished_at is null;
-  if older.id is null or newer.id is null or (newer.parents is not null and blocks_a_job(older_id)) then
-    return true; -- in the last case, the successor may itself wait for one of those children
+  if older.id is null or newer.id is null
+     or exists (select from edge e where e.child = older_id and e.kind like 'after%') -- its parents still count
+     or (newer.parents is not null and blocks_a_job(older_id)) then -- it may wait for one of those children
+    return true;
   end if;
   if appends then
     joined := append_payload(older.payload, newer.payload);
