@@ -12,7 +12,7 @@ import (
 
 // A chart is drawn in a box that is one unit wide for each slot, and plotHeight high.
 type chart struct {
-	Title, Tone       string
+	Title, Tone, Unit string
 	Headline, Caption string
 	Top, Middle       string // of the y axis
 	Line              string // points of an SVG polyline
@@ -24,32 +24,36 @@ const (
 	mostSlots  = 72
 )
 
-// charts draws throughput, failures and lag. Each slot is one or more minutes.
+// charts draws throughput, failures and lag. Each slot is one or more minutes. The minute under way
+// counts in the headlines only, because drawn it would look like a drop.
 func charts(minutes []admin.Minute) []chart {
-	var succeeded, failed int64
 	var starts []time.Time
 	var throughput, failures, lags []float64
-	for slot := range slices.Chunk(minutes, (len(minutes)+mostSlots-1)/mostSlots) {
-		var sum admin.Minute
-		for _, m := range slot {
-			sum.Succeeded, sum.Failed, sum.MaxLag = sum.Succeeded+m.Succeeded, sum.Failed+m.Failed, max(sum.MaxLag, m.MaxLag)
-		}
-		succeeded, failed = succeeded+sum.Succeeded, failed+sum.Failed
+	for slot := range slices.Chunk(minutes[:len(minutes)-1], (len(minutes)+mostSlots-1)/mostSlots) {
+		part := sum(slot)
 		starts = append(starts, slot[0].Start)
-		throughput = append(throughput, float64(sum.Succeeded)/float64(len(slot)))
-		failures = append(failures, float64(sum.Failed)/float64(len(slot)))
-		lags = append(lags, sum.MaxLag.Seconds())
+		throughput = append(throughput, float64(part.Succeeded)/float64(len(slot)))
+		failures = append(failures, float64(part.Failed)/float64(len(slot)))
+		lags = append(lags, part.MaxLag.Seconds())
 	}
+	all := sum(minutes)
+	share := fmt.Sprintf("failed, %.1f%% of attempts", 100*float64(all.Failed)/float64(max(all.Succeeded+all.Failed, 1)))
 	seconds := func(s float64) string { return duration(time.Duration(s * float64(time.Second))) }
-	share := 100 * float64(failed) / float64(max(succeeded+failed, 1))
 	return []chart{
-		chart{Title: "Succeeded a minute", Tone: "succeeded", Headline: short(float64(succeeded)), Caption: "in all"}.
+		chart{Title: "Throughput", Tone: "succeeded", Unit: "jobs a minute", Headline: short(float64(all.Succeeded)), Caption: "succeeded"}.
 			plot(starts, throughput, roundUp(slices.Max(throughput)), short),
-		chart{Title: "Failed attempts a minute", Tone: "dead", Headline: short(float64(failed)), Caption: "in all, " + short(share) + "% of attempts"}.
+		chart{Title: "Failures", Tone: "dead", Unit: "attempts a minute", Headline: short(float64(all.Failed)), Caption: share}.
 			plot(starts, failures, roundUp(slices.Max(failures)), short),
-		chart{Title: "Lag, from ready to claimed", Tone: "ready", Headline: seconds(slices.Max(lags)), Caption: "at worst"}.
+		chart{Title: "Lag", Tone: "ready", Unit: "from ready to claimed", Headline: duration(all.MaxLag), Caption: "at worst"}.
 			plot(starts, lags, roundUpSeconds(slices.Max(lags)), seconds),
 	}
+}
+
+func sum(minutes []admin.Minute) (all admin.Minute) {
+	for _, m := range minutes {
+		all.Succeeded, all.Failed, all.MaxLag = all.Succeeded+m.Succeeded, all.Failed+m.Failed, max(all.MaxLag, m.MaxLag)
+	}
+	return all
 }
 
 func (c chart) plot(starts []time.Time, values []float64, top float64, format func(float64) string) chart {

@@ -51,6 +51,9 @@ func count(n int64, noun string) string {
 
 // short writes a number with about three digits: 0.25, 12.5, 125, 12.5k.
 func short(n float64) string {
+	if 0 < n && n < 0.01 {
+		return "<0.01"
+	}
 	unit := ""
 	for _, larger := range []string{"k", "M", "G"} {
 		if n >= 999.5 {

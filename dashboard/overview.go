@@ -46,7 +46,7 @@ func (s *server) overview(r *http.Request) (reply, error) {
 	if err != nil {
 		return nil, err
 	}
-	o.Charts = charts(minutes[:len(minutes)-1]) // the minute under way would look like a drop
+	o.Charts = charts(minutes)
 
 	stats, err := s.admin.Stats(r.Context())
 	if err != nil {
