@@ -87,7 +87,7 @@ create table if not exists job (
   finished_at      timestamptz
 ) with (fillfactor = 47);
 create index if not exists job_ready on job (task, priority, group_name, due_at, id) where state = 'ready';
-create index if not exists job_not_ready on job (state, task, due_at, id) where state <> 'ready';
+create index if not exists job_not_ready on job (state, task, due_at, id, priority) where state <> 'ready';
 create index if not exists job_lane on job (lane, lane_place) where lane_place is not null;
 
 -- One claimed batch. Renewing it touches no job.
@@ -1461,20 +1461,30 @@ end $$;
 -- Making jobs ready
 ------------------------------------------------------------------------------------------------
 
--- Wakes scheduled jobs that have fallen due, and returns how many.
-create or replace function promote(tasks text[], floor timestamptz)
+-- Wakes scheduled jobs that have fallen due, and returns how many. It takes a page of the oldest
+-- and, if asked, a page of those more urgent than any of them, which reads the index of all that are due.
+create or replace function promote(tasks text[], floor timestamptz, urgent_too boolean)
 returns integer language plpgsql security definer set search_path from current as $$
 declare
   now timestamptz := clock_timestamp();
   promoted integer;
   lanes text[];
+  page integer := greatest(100, 4000 / cardinality(tasks));
 begin
   with due as (
     select d.* from unnest(tasks) t (task), lateral (
-      select j.ctid as tid, j.due_at, j.id from job j
-      where j.state = 'scheduled' and j.task = t.task and j.due_at between floor and now
-      order by j.due_at, j.id limit greatest(100, 4000 / cardinality(tasks))
-      for no key update skip locked
+      with oldest as (
+        select j.ctid as tid, j.due_at, j.id, j.priority from job j
+        where j.state = 'scheduled' and j.task = t.task and j.due_at between floor and now
+        order by j.due_at, j.id limit page for no key update skip locked
+      ), urgent as (
+        select j.ctid as tid, j.due_at, j.id, j.priority from job j
+        where urgent_too and j.state = 'scheduled' and j.task = t.task and j.lane is null
+          and j.due_at between (select max(o.due_at) from oldest o) and now
+          and j.priority < (select min(o.priority) from oldest o having count(*) = page)
+        order by j.due_at, j.id limit page for no key update skip locked
+      )
+      select * from oldest union all select * from urgent
     ) d
     order by d.due_at, d.id
   ), changed as (
@@ -1490,12 +1500,13 @@ begin
 end $$;
 
 -- A key's successor takes over from a job that is neither running nor finished, and inherits its
--- children. Where it can't, both run. Returns false if either is locked.
+-- children. Where it can't, both run. Returns false if any of them is locked.
 create or replace function supersede(older_id bigint, newer_id bigint, appends boolean) returns boolean language plpgsql as $$
 declare
   older job;
   newer job;
   joined json;
+  children bigint[];
 begin
   if (select count(*) from (select from job j where j.id in (older_id, newer_id) for no key update skip locked) l) < 2 then
     return false;
@@ -1507,6 +1518,11 @@ begin
      or (newer.parents is not null and blocks_a_job(older_id)) then -- it may wait for one of those children
     return true;
   end if;
+  children := array(select e.child from edge e where e.parent = older_id and e.kind like 'after%');
+  if (select count(*) from job j where j.id = any (children))
+     > (select count(*) from (select from job j where j.id = any (children) for no key update skip locked) l) then
+    return false;
+  end if;
   if appends then
     joined := append_payload(older.payload, newer.payload);
     if octet_length(joined::text) > 16 * 1024 * 1024 then
@@ -1514,7 +1530,8 @@ begin
     end if;
     update job j set payload = joined, size = octet_length(joined::text) where j.id = newer_id;
   end if;
-  with moved as (delete from edge e where e.parent = older_id and e.kind like 'after%' returning e.child, e.kind)
+  with moved as (
+    delete from edge e where e.parent = older_id and (e.child in (select unnest(children))) is true returning e.child, e.kind)
   insert into edge select newer_id, m.child, m.kind from moved m on conflict do nothing;
   perform cancel_jobs(array[older_id]);
   update job j

@@ -119,10 +119,10 @@ func (c *claimer) canPage() bool {
 }
 
 // readNews takes in the news, and returns what the worker can take now.
-func (c *claimer) readNews() (want demand, controls int) {
+func (c *claimer) readNews() (want demand, in epoch) {
 	now := time.Now()
 	c.mu.Lock()
-	want, controls = c.demand(now), c.controls
+	want, in = c.demand(now), c.epoch
 	n := c.news
 	c.news = news{nudgeAtSlots: float64(c.appetite.ahead(c.Concurrency)) / 2}
 	c.mu.Unlock()
@@ -140,12 +140,15 @@ func (c *claimer) readNews() (want demand, controls int) {
 		c.streams.holds[scope{group: s.group}] = hold{until: now.Add(min(s.delay, c.PollInterval))}
 	}
 	c.mustLookFully = c.mustLookFully || n.returned
-	return want, controls
+	return want, in
 }
 
 // claim takes jobs from the streams that are next in line, if there are any to try.
 func (c *claimer) claim(ctx context.Context) (claimed, tried bool, err error) {
-	want, controls := c.readNews()
+	want, in := c.readNews()
+	if c.mustLookFully { // jobs have gone back since the last look
+		return false, false, nil
+	}
 	p := c.plan(want)
 	switch len(p.candidates) {
 	case 0:
@@ -166,12 +169,13 @@ func (c *claimer) claim(ctx context.Context) (claimed, tried bool, err error) {
 	sentAt := time.Now()
 	if claim := p.claim(); len(claim.Picks) > 0 {
 		if yields, err = c.Store.Claim(ctx, claim); err != nil {
+			c.maxJobs = 1 // it may have been too much for the network
 			return false, false, err
 		}
 	}
 	jobs := c.harvest(p, yields)
 	if claimed = len(jobs) > 0; claimed {
-		c.dispatch(jobs, sentAt, controls)
+		c.dispatch(jobs, sentAt, in)
 		c.startEcho() // a stream may have seemed empty only because a row was locked
 	}
 	return claimed, true, nil

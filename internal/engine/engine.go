@@ -70,13 +70,18 @@ type Engine struct {
 	postponedUntil time.Time
 	news           news
 	activity       map[string]*Activity
-	controls       int // counts calls of Control
-	connected      bool
-	failedAt       time.Time
-	listening      bool
-	stopping       bool
-	fatal          error
+	epoch          epoch
+	// returning counts jobs on their way back, which later ones must not overtake.
+	returning int
+	connected bool
+	failedAt  time.Time
+	listening bool
+	stopping  bool
+	fatal     error
 }
+
+// epoch counts the events that outdate a claim that is under way.
+type epoch struct{ controls, giveBacks int }
 
 // New returns an engine that is ready to run.
 func New(cfg Config) *Engine {
@@ -98,7 +103,7 @@ func (e *Engine) Wake() { e.woken.raise() }
 // Control says that a running job may have been canceled, or a limit changed.
 func (e *Engine) Control() {
 	e.mu.Lock()
-	e.controls++
+	e.epoch.controls++
 	e.news.limitsChanged = true
 	e.giveBackQueue()
 	e.mu.Unlock()

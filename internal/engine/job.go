@@ -48,9 +48,10 @@ type Job struct {
 	Details *Details
 	Outcome Outcome
 
-	task    *Task
-	lease   *lease
-	limited bool
+	task      *Task
+	lease     *lease
+	limited   bool
+	returning bool
 }
 
 // Details are the parts of a job that most jobs lack.

@@ -121,7 +121,7 @@ func (e *Engine) demand(now time.Time) demand {
 	ahead := e.appetite.ahead(e.Concurrency)
 	free := e.Concurrency - len(e.runs)
 	backedUp := len(e.outcomes) > 2*MaxClaim || e.queue.bytes >= maxClaimBytes || len(e.queue.jobs) >= MaxClaim
-	if e.stopping || backedUp || e.queue.slots > float64(ahead)/2 || (e.suspect != nil && e.suspect.onLastTrial()) {
+	if e.stopping || backedUp || e.returning > 0 || e.queue.slots > float64(ahead)/2 || (e.suspect != nil && e.suspect.onLastTrial()) {
 		return demand{}
 	}
 	d := demand{slots: free + ahead - int(e.queue.slots), room: free}
@@ -135,6 +135,11 @@ func (e *Engine) demand(now time.Time) demand {
 // giveBackQueue returns every job that hasn't started, so that they keep their order. It needs mu.
 func (e *Engine) giveBackQueue() {
 	if len(e.queue.jobs) > 0 {
+		for _, job := range e.queue.jobs {
+			job.returning = true
+		}
+		e.returning += len(e.queue.jobs)
+		e.epoch.giveBacks++
 		e.finish(e.queue.jobs)
 		e.queue = queue{}
 		e.drained.raise()

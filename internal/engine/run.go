@@ -32,9 +32,9 @@ func (r *run) interrupt(cause error) {
 	}
 }
 
-// dispatch queues newly claimed jobs and starts runs for them. The claim was sent at sentAt, when
-// Control had been called "controls" times.
-func (e *Engine) dispatch(jobs []*Job, sentAt time.Time, controls int) {
+// dispatch queues newly claimed jobs and starts runs for them. The claim was sent at sentAt, in
+// the given epoch.
+func (e *Engine) dispatch(jobs []*Job, sentAt time.Time, sentIn epoch) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	now := time.Now()
@@ -57,7 +57,7 @@ func (e *Engine) dispatch(jobs []*Job, sentAt time.Time, controls int) {
 		admitted = append(admitted, job)
 	}
 	e.queue.add(admitted)
-	if e.stopping || len(e.news.snoozed) > 0 {
+	if e.stopping || len(e.news.snoozed) > 0 || sentIn.giveBacks != e.epoch.giveBacks {
 		e.giveBackQueue()
 	}
 	for len(e.runs) < e.Concurrency {
@@ -68,7 +68,7 @@ func (e *Engine) dispatch(jobs []*Job, sentAt time.Time, controls int) {
 		e.runs[r] = struct{}{}
 		go e.work(r)
 	}
-	if controls != e.controls {
+	if sentIn.controls != e.epoch.controls {
 		e.giveBackQueue()
 		e.recheck.raise()
 	}

@@ -112,6 +112,10 @@ func (e *Engine) release(batch []*Job, settled Settled, failed map[int64]bool) (
 	defer e.mu.Unlock()
 	var activity *Activity
 	for _, job := range batch {
+		if job.returning {
+			job.returning = false
+			e.returning--
+		}
 		if unsettled[job.ID] {
 			job.Outcome.Indirect = true
 			pending = append(pending, job)

@@ -42,9 +42,11 @@ func (w *Worker) Look(ctx context.Context, s engine.Survey) (o engine.Outlook, e
 	return o, nil
 }
 
-// Promote implements [engine.Store].
+// Promote implements [engine.Store]. Every fourth call also searches a backlog for urgent jobs.
 func (w *Worker) Promote(ctx context.Context, floor time.Time) (n int, err error) {
-	err = w.call(ctx, `select pgwork.promote($1, $2)`, []any{w.taskNames, floor}, &n)
+	urgentToo := w.promotions%4 == 0
+	w.promotions++
+	err = w.call(ctx, `select pgwork.promote($1, $2, $3)`, []any{w.taskNames, floor, urgentToo}, &n)
 	return n, err
 }
 

@@ -38,6 +38,7 @@ type Worker struct {
 	id            string
 	taskNames     []string
 	scheduleNames []string
+	promotions    int
 }
 
 // NewWorker connects lazily, as the application's pool would.
