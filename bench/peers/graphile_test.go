@@ -153,6 +153,10 @@ func TestTheCommandSurvivesAKill(t *testing.T) {
 	require.NoError(t, worker.Process.Kill())
 	_ = worker.Wait() // it was killed
 
+	out, err = command("--json").Output()
+	require.NoError(t, err)
+	assert.JSONEq(t, `{"dry_run": false, "moved": {}, "staying": {}, "without_key": 0, "missed": 0}`, string(out))
+
 	all := query[[]int](d, `select array_agg(payload::text::int) from pgwork.jobs`)
 	assert.Greater(t, len(all), 1000)
 	for line := range strings.FieldsSeq(worked.String()) {
