@@ -1515,7 +1515,8 @@ begin
   select * into newer from job j where j.id = newer_id and j.finished_at is null;
   if older.id is null or newer.id is null
      or exists (select from edge e where e.child = older_id and e.kind like 'after%') -- its parents still count
-     or (newer.parents is not null and blocks_a_job(older_id)) then -- it may wait for one of those children
+     or (blocks_a_job(older_id) -- and the successor may be waiting for one of those children
+         and exists (select from edge e where e.child = newer_id and e.parent <> older_id)) then
     return true;
   end if;
   children := array(select e.child from edge e where e.parent = older_id and e.kind like 'after%');
