@@ -186,6 +186,16 @@ func TestAfterAJobThatWaitsForTheReplacedOneStillRuns(t *testing.T) {
 	require.Subset(t, f.payloadsRun(oneAtATime), []int{2, 3})
 }
 
+func TestAfterASecondSuccessorClosesNoCycle(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	child := f.add(taskA.With(2).After(f.add(taskA.With(1).Debounce("k"))))
+	tx := f.lockingJob(f.add(taskA.With(3).Debounce("k").After(child)))
+	f.add(taskA.With(4).Debounce("k"))
+	require.NoError(t, tx.Rollback(f.ctx))
+	require.Subset(t, f.payloadsRun(oneAtATime), []int{2, 4})
+}
+
 func TestAfterEachOtherInOneBatchClosesNoCycle(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
@@ -218,6 +228,19 @@ func TestAfterFollowsTheSuccessorThatTakesOver(t *testing.T) {
 	second.finish(nil)
 	f.nextRun(runs, 3).finish(nil)
 	f.awaitNoLeftovers()
+}
+
+func TestAfterATakeoverDoesNotWaitForALockedChild(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	runs := f.holdRuns(taskA)
+	f.add(taskB.With(0).Unique("child").After(f.add(taskA.With(1).Debounce("k"))))
+	first := f.nextRun(runs, 1)
+	f.add(taskA.With(2).Debounce("k").Delay(time.Hour))
+	_, err := f.begin().Exec(f.ctx, `select pgwork.remove_job('child')`)
+	require.NoError(t, err)
+	first.finish(pgwork.Snooze(time.Hour))
+	f.awaitSQL(`select state <> 'running' from pgwork.jobs where id = $1`, first.ID)
 }
 
 func TestAfterRefusesABadID(t *testing.T) {
