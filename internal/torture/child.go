@@ -28,9 +28,18 @@ const ordersVariable = "PGWORK_TORTURE_ORDERS"
 // patience bounds each transaction of a producer or a handler.
 const patience = 5 * time.Second
 
+type role string
+
+const (
+	producer role = "producer"
+	worker   role = "worker"
+	// A bulk worker has no slow handlers, so it claims far ahead and loses many jobs in a crash.
+	bulkWorker role = "bulk-worker"
+)
+
 // orders tell a child process what to be.
 type orders struct {
-	Producer       bool // or else a worker
+	Role           role
 	Process        int64
 	Seed           uint64
 	Dir            string
@@ -80,7 +89,7 @@ func runChild(text string) (err error) {
 	if c.q, err = pgwork.New(pool, &pgwork.Options{Logger: c.logger()}); err != nil {
 		return err
 	}
-	if c.Producer {
+	if c.Role == producer {
 		return c.produce(ctx)
 	}
 	return c.work(ctx)

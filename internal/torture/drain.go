@@ -17,7 +17,7 @@ import (
 	"github.com/pgwork/pgwork/internal/torture/history"
 )
 
-// drainLimit is how long what remains may stay the same. It outlasts a worker's ten-second timeouts.
+// drainLimit is how long what remains may fail to shrink. It outlasts a worker's ten-second timeouts.
 const drainLimit = 25 * time.Second
 
 // leftoversSQL counts what a queue at rest has none of.
@@ -43,23 +43,19 @@ func (c *conductor) drain(ctx context.Context) error {
 	c.log.Add(history.Event{Kind: history.Calm})
 	calm := time.Now()
 	var left map[string]int64
-	for changedAt, empty := calm, false; !empty && time.Since(changedAt) < drainLimit; engine.Sleep(ctx, 250*time.Millisecond) {
-		var now map[string]int64
+	lowest := map[string]int64{}
+	for fellAt, empty := calm, false; !empty && time.Since(fellAt) < drainLimit; engine.Sleep(ctx, 250*time.Millisecond) {
 		if err := c.insist(ctx, func() error {
-			return errors.Join(c.removeSchedules(ctx, calm), c.retryCrashed(ctx), c.pool.QueryRow(ctx, leftoversSQL).Scan(&now))
+			return errors.Join(c.removeSchedules(ctx, calm), c.retryCrashed(ctx), c.pool.QueryRow(ctx, leftoversSQL).Scan(&left))
 		}); err != nil {
 			return err
 		}
 		empty = true
-		for name, n := range now {
+		for name, n := range left {
 			empty = empty && n == 0
-			if lowest, seen := left[name]; !seen || n < lowest {
-				changedAt = time.Now()
+			if low, seen := lowest[name]; !seen || n < low {
+				lowest[name], fellAt = n, time.Now()
 			}
-		}
-		left = now
-		if time.Since(calm) > 10*stallLimit {
-			break
 		}
 	}
 	for name, n := range left {

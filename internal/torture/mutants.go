@@ -12,30 +12,32 @@ type Mutant struct {
 	Name string
 	// Rule is the checker's rule that should object.
 	Rule string
+	// Faults is how many faults a run needs for the mistake to show.
+	Faults int
 	// The first match of pattern within function gives way to replacement.
 	function, pattern, replacement string
 }
 
 // Mutants are the mistakes, each of a kind that a queue could really make.
 var Mutants = []Mutant{
-	{"rescue-drops-jobs", "finished", "rescue", `'crashed'::text`, `'succeeded'::text`},
-	{"crash-spends-attempt", "attempts", "release", `l.outcome in \('succeeded',`, `l.outcome in ('crashed', 'succeeded',`},
-	{"complete-unfenced", "complete", "complete", `return false;`, `return true;`},
-	{"rescue-too-early", "exclusive", "rescue", `l.expires_at < expired_before`, `l.claimed_at < expired_before - interval '0.3 s'`},
-	{"delay-ignored", "due", "requested_run_at", `interval '1 second'`, `interval '0.5 second'`},
-	{"lane-never-busy", "lane-overlap", "move_lanes", `j.lane_place is not null`, `j.lane_place > 0`},
-	{"retry-loses-place", "lane-order", "release", `case when not l.ends then j.lane_place end`, `null`},
-	{"successor-never-waits", "key-overlap", "match_keys", `if waits_for is not null`, `if false`},
-	{"unique-forgets", "unique", "match_keys", `holder is not null or until > now`, `holder is not null`},
-	{"debounce-drops-payload", "debounce", "replace_jobs", `payload = r.payload,`, ``},
-	{"limit-off-by-one", "concurrency", "allowances", `r.concurrency - `, `r.concurrency + 1 - `},
-	{"rate-window-short", "rate", "rate_window", `per \+ least`, `per * 0.8 - least`},
-	{"first-parent-frees", "parents", "free_children", `not exists \(select from edge e where e.child = j.id offset 0\)`, `true`},
-	{"steps-not-read", "steps", "stored_steps", `s.job_id = of_job`, `false`},
-	{"tick-fired-twice", "ticks", "fire_schedules", ` and l.revision = u.revision`, ``},
-	{"then-on-failure", "phantom", "settle", `enqueue_owned\(r.succeeded`, `enqueue_owned(ids`},
-	{"locked-head-forgotten", "stranded", "advance", `lanes => r.again`, `lanes => null`},
-	{"locked-key-forgotten", "leftovers", "drop_keys", `keys => later.keys, key_tasks => later.tasks`, `keys => null`},
+	{"rescue-drops-jobs", "finished", 20, "rescue", `'crashed'::text`, `'succeeded'::text`},
+	{"crash-spends-attempt", "attempts", 20, "release", `l.outcome in \('succeeded',`, `l.outcome in ('crashed', 'succeeded',`},
+	{"complete-unfenced", "complete", 20, "complete", `return false;`, `return true;`},
+	{"rescue-too-early", "exclusive", 0, "rescue", `l.expires_at < expired_before`, `l.claimed_at < expired_before - interval '0.3 s'`},
+	{"delay-ignored", "due", 0, "requested_run_at", `interval '1 second'`, `interval '0.5 second'`},
+	{"lane-never-busy", "lane-overlap", 0, "move_lanes", `j.lane_place is not null`, `j.lane_place > 0`},
+	{"retry-loses-place", "lane-order", 0, "release", `case when not l.ends then j.lane_place end`, `null`},
+	{"successor-never-waits", "key-overlap", 0, "match_keys", `if waits_for is not null`, `if false`},
+	{"unique-forgets", "unique", 0, "match_keys", `holder is not null or until > now`, `holder is not null`},
+	{"debounce-drops-payload", "debounce", 0, "replace_jobs", `payload = r.payload,`, ``},
+	{"limit-off-by-one", "concurrency", 0, "allowances", `r.concurrency - `, `r.concurrency + 1 - `},
+	{"rate-window-short", "rate", 0, "rate_window", `per \+ least`, `per * 0.8 - least`},
+	{"first-parent-frees", "parents", 0, "free_children", `not exists \(select from edge e where e.child = j.id offset 0\)`, `true`},
+	{"steps-not-read", "steps", 0, "stored_steps", `s.job_id = of_job`, `false`},
+	{"tick-fired-twice", "ticks", 20, "fire_schedules", ` and l.revision = u.revision`, ``},
+	{"then-on-failure", "phantom", 0, "settle", `enqueue_owned\(\w+.succeeded`, `enqueue_owned(ids`},
+	{"locked-head-forgotten", "stranded", 20, "advance", `lanes => \w+.again`, `lanes => null`},
+	{"locked-key-forgotten", "leftovers", 0, "drop_keys", `keys => later.keys, key_tasks => later.tasks`, `keys => null`},
 }
 
 // schema returns the queue's schema, with the mistake if m is not nil.

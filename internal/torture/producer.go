@@ -21,7 +21,7 @@ const (
 	mixedSessions = 3
 	mixedPause    = 200 * time.Millisecond
 	// Producers wait while this many jobs are, so that faults meet work in flight and not a backlog.
-	maxBacklog, maxMixedBacklog = 50_000, 1500
+	maxBacklog, maxMixedBacklog = 50_000, 400
 )
 
 const serializationFailure = "40001"
@@ -68,11 +68,11 @@ func (s *session) awaitRoom(ctx context.Context, condition string, limit int) {
 func (s *session) produceBulk(ctx context.Context) {
 	for next := time.Now(); engine.Sleep(ctx, time.Until(next)); {
 		if s.oneIn(20) {
-			s.awaitRoom(ctx, "state = 'ready'", maxBacklog)
+			s.awaitRoom(ctx, "state = 'ready' and task in ('bulk', 'bulk_batch')", maxBacklog)
 		}
 		size := 1 + s.rng.Int64N(min(history.MaxBulk, s.BulkRate/2+1))
 		next = next.Add(time.Duration(size) * time.Second / time.Duration(s.BulkRate))
-		task := pick(s.rng, bulkTask, bulkBatchTask)
+		task := pick(s.rng, bulkTask, bulkBatchTask, bulkBatchTask)
 		s.transact(ctx, history.Event{N: size}, func(ctx context.Context, tx pgx.Tx, commit *history.Event) error {
 			specs := make([]pgwork.Spec, size)
 			for i := range specs {
@@ -86,8 +86,8 @@ func (s *session) produceBulk(ctx context.Context) {
 
 func (s *session) produceMixed(ctx context.Context) {
 	for engine.Sleep(ctx, s.upTo(mixedPause)) {
-		if s.oneIn(10) {
-			s.awaitRoom(ctx, "state <> 'ready' and state in ('scheduled', 'blocked')", maxMixedBacklog)
+		if s.oneIn(4) {
+			s.awaitRoom(ctx, "state <> 'ready' and state = 'blocked'", maxMixedBacklog)
 		}
 		if s.oneIn(2) {
 			s.enqueue(ctx, s.keyed())

@@ -28,13 +28,16 @@ import (
 )
 
 const (
-	producers, workers = 2, 4
+	producers = 2
 	// Faults start this far apart at least, and up to faultsAtOnce overlap.
 	faultEvery   = 600 * time.Millisecond
 	faultsAtOnce = 5
 	// stallLimit is how long the run waits for progress before it stops waiting.
 	stallLimit = time.Minute
 )
+
+// roles has the producers first. The last worker goes through PgBouncer.
+var roles = []role{producer, producer, bulkWorker, bulkWorker, worker, worker, worker}
 
 //go:embed audit.sql
 var auditSQL string
@@ -134,22 +137,19 @@ func (c *conductor) newProxy() (*pgtest.Proxy, error) {
 	return proxy, err
 }
 
-// startNodes starts the producers and then the workers, the last of them behind PgBouncer.
 func (c *conductor) startNodes(ctx context.Context) error {
-	// Producers lose time to faults, so they aim higher than the average.
-	bulkRate := 1 + int64(1.5*float64(c.Jobs)/producers/(time.Duration(max(c.Faults, 1))*faultEvery).Seconds())
-	for i := range producers + workers {
+	// Producers lose time to faults, so they aim higher than the average. With few faults or none,
+	// the jobs are still spread over some seconds.
+	bulkRate := 1 + int64(1.5*float64(c.Jobs)/producers/(time.Duration(max(c.Faults, len(faultKinds)))*faultEvery).Seconds())
+	for i, role := range roles {
 		proxy, err := c.newProxy()
 		if err != nil {
 			return err
 		}
-		n := &node{name: fmt.Sprint("worker", i-producers), proxy: proxy}
-		if i < producers {
-			n.name = fmt.Sprint("producer", i)
-		}
+		n := &node{name: fmt.Sprintf("%s%d", role, i), proxy: proxy}
 		settings := "&pool_max_conns=4&application_name=" + n.name
-		n.orders = orders{Producer: i < producers, Dir: c.Dir, URL: proxy.URL + settings, ListenURL: proxy.URL + settings, BulkRate: bulkRate}
-		if i == producers+workers-1 {
+		n.orders = orders{Role: role, Dir: c.Dir, URL: proxy.URL + settings, ListenURL: proxy.URL + settings, BulkRate: bulkRate}
+		if i == len(roles)-1 {
 			if c.pooler, err = pgtest.StartPgBouncer(ctx, proxy.URL, "server_login_retry=0.2"); err != nil {
 				return err
 			}

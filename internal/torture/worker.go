@@ -24,6 +24,23 @@ func (c *child) work(ctx context.Context) error {
 	handlers := []pgwork.Handler{
 		bulkTask.Handler(func(_ context.Context, job *pgwork.Job[int64]) error { return c.runBulk(job) }),
 		bulkBatchTask.BatchHandler(200, func(_ context.Context, jobs []*pgwork.Job[int64]) error { return c.runBulk(jobs...) }),
+	}
+	concurrency := 256
+	if c.Role == worker {
+		concurrency, handlers = 32, append(handlers, c.mixedHandlers()...)
+	}
+	err = c.q.Work(ctx, &pgwork.WorkOptions{
+		Concurrency: concurrency, Lease: lease, ShutdownGrace: 100 * time.Millisecond, ListenPool: listenPool,
+		Schedules: []pgwork.Schedule{schedule(declaredSchedule)},
+	}, handlers...)
+	if ctx.Err() != nil {
+		return nil // a shutdown in an outage can't store its outcomes, and says so
+	}
+	return errors.Join(errors.New("the worker stopped unasked"), err)
+}
+
+func (c *child) mixedHandlers() []pgwork.Handler {
+	handlers := []pgwork.Handler{
 		tickTask.Handler(func(_ context.Context, job *pgwork.Job[string]) error {
 			c.log.Add(history.Event{Kind: history.Tick, Name: job.Payload, ID: job.ID, Then: history.Time(job.Tick.UnixMicro())})
 			return nil
@@ -50,14 +67,7 @@ func (c *child) work(ctx context.Context) error {
 			return err
 		}))
 	}
-	err = c.q.Work(ctx, &pgwork.WorkOptions{
-		Concurrency: 24, Lease: lease, ShutdownGrace: 100 * time.Millisecond, ListenPool: listenPool,
-		Schedules: []pgwork.Schedule{schedule(declaredSchedule)},
-	}, handlers...)
-	if ctx.Err() != nil {
-		return nil // a shutdown in an outage can't store its outcomes, and says so
-	}
-	return errors.Join(errors.New("the worker stopped unasked"), err)
+	return handlers
 }
 
 // recordStalls notes when the process stood still, frozen or starved, for so long that it may have

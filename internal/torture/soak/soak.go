@@ -105,12 +105,10 @@ func (l *load) sample(ctx context.Context, holder uint32) (s Sample, err error) 
 	runtime.ReadMemStats(&mem)
 	s.Heap, s.Goroutines = int64(mem.HeapAlloc), int64(runtime.NumGoroutine())
 	err = l.q.Pool().QueryRow(ctx, `
-		select count(*), bool_or(pid = $1 and backend_xmin is not null),
-		       (select count(*) from pgwork.jobs), t.size, t.dead
-		from pg_stat_activity,
+		select sessions.*, (select count(*) from pgwork.jobs), tables.*
+		from (select count(*), bool_or(pid = $1 and backend_xmin is not null)
+		      from pg_stat_activity where backend_type = 'client backend') sessions,
 		     (select sum(pg_total_relation_size(relid))::bigint, sum(n_dead_tup)::bigint
-		      from pg_stat_user_tables where schemaname = 'pgwork') t (size, dead)
-		where backend_type = 'client backend'
-		group by t.size, t.dead`, holder).Scan(&s.Connections, &s.Snapshot, &s.Jobs, &s.Size, &s.DeadRows)
+		      from pg_stat_user_tables where schemaname = 'pgwork') tables`, holder).Scan(&s.Connections, &s.Snapshot, &s.Jobs, &s.Size, &s.DeadRows)
 	return s, err
 }

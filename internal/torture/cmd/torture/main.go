@@ -105,7 +105,7 @@ func runMutants(ctx context.Context) error {
 	}
 	for _, m := range chosen {
 		fmt.Printf("\nseed %d: mutant %s\n", *seed, m.Name)
-		err = errors.Join(err, runOnce(ctx, torture.Config{Seed: *seed, Jobs: 10_000, Faults: 30, Mutant: &m}, func(report check.Report) error {
+		err = errors.Join(err, runOnce(ctx, torture.Config{Seed: *seed, Jobs: 5000, Faults: m.Faults, Mutant: &m}, func(report check.Report) error {
 			fmt.Println("violated:", strings.Join(report.Broken(), ", "))
 			if !slices.Contains(report.Broken(), m.Rule) {
 				return fmt.Errorf("the rule %q missed %s", m.Rule, m.Name)
