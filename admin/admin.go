@@ -25,7 +25,7 @@ import (
 type Client struct {
 	q        *pgwork.Queue
 	schema   store.Schema
-	progress func(changed int64)
+	progress func(jobs int64)
 }
 
 // New returns a client for q. It does no I/O.

@@ -61,7 +61,7 @@ func BenchmarkBigQueue(b *testing.B) {
 			listed = 0
 			for _, err := range c.Jobs(ctx, admin.Filter{}) {
 				require.NoError(b, err)
-				if listed++; listed%20_000 == 0 {
+				if listed++; listed%(jobs/1000+1) == 0 {
 					var m runtime.MemStats
 					runtime.ReadMemStats(&m)
 					peak = max(peak, m.HeapAlloc)

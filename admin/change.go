@@ -9,9 +9,9 @@ import (
 	"github.com/pgwork/pgwork/internal/store"
 )
 
-// WithProgress returns a client whose Retry, Cancel and Delete call fn after each batch, with the
-// number of jobs changed so far.
-func (c *Client) WithProgress(fn func(changed int64)) *Client {
+// WithProgress returns a client whose Count, Retry, Cancel and Delete call fn after each batch, with
+// the number of jobs counted or changed so far.
+func (c *Client) WithProgress(fn func(jobs int64)) *Client {
 	reporting := *c
 	reporting.progress = fn
 	return &reporting

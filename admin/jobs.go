@@ -78,6 +78,7 @@ func (c *Client) Count(ctx context.Context, f Filter) (int64, error) {
 	var count int64
 	err := c.scan(ctx, f, func(ids []int64) error {
 		count += int64(len(ids))
+		c.progress(count)
 		return nil
 	})
 	return count, err

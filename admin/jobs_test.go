@@ -145,7 +145,9 @@ func TestASlowSearchReturnsAPartialPage(t *testing.T) {
 	page := must(far.JobPage(f.ctx, filter, admin.PageOptions{}))(t)
 	assert.True(t, page.Partial)
 	assert.Empty(t, page.Items)
-	page = must(f.JobPage(f.ctx, filter, admin.PageOptions{After: page.Next}))(t)
+	for page.Partial {
+		page = must(f.JobPage(f.ctx, filter, admin.PageOptions{After: page.Next}))(t)
+	}
 	assert.Equal(t, []int64{last}, idsOf(page.Items))
 	assert.Empty(t, page.Next)
 }

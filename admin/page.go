@@ -15,6 +15,8 @@ import (
 const (
 	// maxPageGathered is the most ids that are sorted for the sake of one page.
 	maxPageGathered = 20_000
+	// stride is how many jobs a page looks at between two looks at the clock.
+	stride = 2000
 	// searchTime is how long a page goes on looking for matches.
 	searchTime = 100 * time.Millisecond
 )
@@ -100,7 +102,7 @@ func (s session) chooseSearch(ctx context.Context, f Filter, from position) (sea
 
 func (s session) searchByID(ctx context.Context, f Filter, gathered []int64) search {
 	return func(from position, n int) ([]int64, *position, error) {
-		in, err := s.nextSpan(ctx, gathered, from.ID)
+		in, err := s.nextSpan(ctx, gathered, from.ID, stride)
 		if err != nil {
 			return nil, nil, err
 		}
@@ -116,7 +118,6 @@ func (s session) searchByID(ctx context.Context, f Filter, gathered []int64) sea
 }
 
 func (s session) searchShelves(ctx context.Context, f Filter) search {
-	const stride = 2 * batchJobs
 	return func(from position, n int) ([]int64, *position, error) {
 		var seen []position
 		var ids []int64

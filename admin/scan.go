@@ -18,7 +18,7 @@ import (
 // their own order. So jobs are gathered from the shelves and sorted, unless there are too many.
 
 const (
-	// spanJobs is how many jobs one statement looks at.
+	// spanJobs is how many jobs one statement of a whole scan looks at.
 	spanJobs = 10_000
 	// maxGathered is the most ids that a whole scan sorts in memory.
 	maxGathered = 500_000
@@ -109,19 +109,19 @@ func (s session) gather(ctx context.Context, f Filter, limit int) ([]int64, erro
 
 // nextSpan returns the span after an id: of the gathered ids, or of the table if they are nil. The
 // last one has no end.
-func (s session) nextSpan(ctx context.Context, gathered []int64, after int64) (span, error) {
+func (s session) nextSpan(ctx context.Context, gathered []int64, after int64, jobs int) (span, error) {
 	next := span{after: after, until: math.MaxInt64}
 	if gathered != nil {
 		start, found := slices.BinarySearch(gathered, after)
 		if found {
 			start++
 		}
-		if next.ids = gathered[start:]; len(next.ids) > spanJobs {
-			next.ids, next.until = next.ids[:spanJobs], next.ids[spanJobs-1]
+		if next.ids = gathered[start:]; len(next.ids) > jobs {
+			next.ids, next.until = next.ids[:jobs], next.ids[jobs-1]
 		}
 		return next, nil
 	}
-	end, err := scalar[*int64](ctx, s, statement("span_end"), args{"after": after, "jobs": spanJobs})
+	end, err := scalar[*int64](ctx, s, statement("span_end"), args{"after": after, "jobs": jobs})
 	if end != nil {
 		next.until = *end
 	}
@@ -165,7 +165,7 @@ func (c *Client) scan(ctx context.Context, f Filter, fn func(ids []int64) error)
 	for in := (span{}); err == nil && in.until < last; {
 		var ids []int64
 		ids, err = read(ctx, c, func(s session) (_ []int64, err error) {
-			if in, err = s.nextSpan(ctx, gathered, in.until); err != nil {
+			if in, err = s.nextSpan(ctx, gathered, in.until, spanJobs); err != nil {
 				return nil, err
 			}
 			in.until = min(in.until, last)

@@ -142,12 +142,21 @@ func addTallies(stats []TaskStats, counted, estimated []tallyRow, now time.Time)
 		case known && i < len(counted):
 			task.Counts[row.State] = tally.Add(Tally{row.Jobs, row.Estimate})
 		case tally.Estimate:
-			task.Counts[row.State] = Tally{max(tally.N, row.Jobs), true}
+			task.Counts[row.State] = Tally{max(tally.N, roughly(row.Jobs)), true}
 		}
 		if row.ReadySince != nil {
 			task.OldestReady = max(task.OldestReady, now.Sub(*row.ReadySince))
 		}
 	}
+}
+
+// roughly rounds to two significant digits, as many as a sample can vouch for.
+func roughly(n int64) int64 {
+	unit := int64(1)
+	for n/unit >= 100 {
+		unit *= 10
+	}
+	return (n + unit/2) / unit * unit
 }
 
 // Minute is what workers did in one minute.

@@ -82,6 +82,20 @@ func TestFilesAsWindowsSavesThem(t *testing.T) {
 	assert.Len(t, s.jobs("--task", "café"), 6)
 }
 
+func TestParseTime(t *testing.T) {
+	want := time.Date(2030, 1, 2, 3, 4, 0, 0, time.UTC)
+	for _, text := range []string{
+		"2030-01-02t03:04:00z", "2030-01-02T05:04:00+02:00", "2030-01-02T05:04:00+0200", "2030-01-02 05:04:00.000+02",
+		timestamp(want), want.Local().Format("2006-01-02 15:04"),
+	} {
+		got, err := parseTime(text)
+		require.NoError(t, err)
+		assert.True(t, want.Equal(got), text)
+	}
+	_, err := parseTime("2030-01-02 03:04:00 XYZ")
+	assert.Error(t, err)
+}
+
 func FuzzParseLine(f *testing.F) {
 	f.Add([]byte(`{"task":"a","payload":{},"delay":"3d","meta":{"a":"b"},"after":[1],"run_at":""}`))
 	f.Add([]byte("{\"\x1b\":1}"))

@@ -152,13 +152,13 @@ func parseLine(line []byte, job newJob) (pgwork.Spec, error) {
 	wrongType, isWrongType := errors.AsType[*json.UnmarshalTypeError](err)
 	switch {
 	case isWrongType:
-		err = fmt.Errorf("%q must be %s, not this %s", wrongType.Field, jsonKinds[wrongType.Type.Kind()], wrongType.Value)
+		err = fmt.Errorf("%q must be %s (found: %s)", wrongType.Field, jsonKinds[wrongType.Type.Kind()], wrongType.Value)
 	case errors.Is(err, io.ErrUnexpectedEOF):
 		err = errors.New("the object doesn't end on this line: write each job on one line")
 	case err != nil:
 		err = fmt.Errorf("%s: a line looks like %s", strings.TrimPrefix(err.Error(), "json: "), example)
 	case decoder.InputOffset() < int64(len(line)):
-		err = errors.New("more follows the object: write one job a line, with no commas between them")
+		err = errors.New("more follows the object: end each job with a line feed (LF or CRLF) and no comma")
 	default:
 		return job.spec()
 	}

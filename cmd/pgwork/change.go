@@ -32,10 +32,19 @@ func deleteCommand() *cli.Command {
 	}.command("delete", "remove jobs for good", &cli.BoolFlag{Name: "yes", Aliases: []string{"y"}, Usage: "don't ask first"})
 }
 
+// bulkCall is a method of the client that goes through a filter's jobs.
+type bulkCall func(*admin.Client, context.Context, admin.Filter) (int64, error)
+
+func showProgress(ctx context.Context, cmd *cli.Command, doing string, call bulkCall, client *admin.Client, f admin.Filter) (int64, error) {
+	bar := newProgress(cmd, doing, -1)
+	defer func() { _ = bar.Finish() }()
+	return call(client.WithProgress(func(jobs int64) { _ = bar.Set64(jobs) }), ctx, f)
+}
+
 // change is a command that changes the jobs of a filter.
 type change struct {
 	doing, done string
-	apply       func(*admin.Client, context.Context, admin.Filter) (int64, error)
+	apply       bulkCall
 	// rule says why a job that matches may be passed over.
 	rule string
 	asks bool
@@ -64,9 +73,7 @@ func (c change) run(ctx context.Context, cmd *cli.Command, q *pgwork.Queue) erro
 			return err
 		}
 	}
-	bar := newProgress(cmd, c.doing, -1)
-	changed, err := c.apply(client.WithProgress(func(n int64) { _ = bar.Set64(n) }), ctx, f)
-	_ = bar.Finish()
+	changed, err := showProgress(ctx, cmd, c.doing, c.apply, client, f)
 	if err != nil && changed == 0 {
 		return err
 	}
@@ -107,7 +114,7 @@ func confirmDelete(ctx context.Context, cmd *cli.Command, client *admin.Client, 
 	if !isTerminal(cmd.Root().Reader) {
 		return usagef("there is no terminal to ask before deleting: add --yes")
 	}
-	count, err := client.Count(ctx, f)
+	count, err := showProgress(ctx, cmd, "counting", (*admin.Client).Count, client, f)
 	if err != nil {
 		return err
 	} else if count == 0 {

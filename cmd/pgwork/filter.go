@@ -87,7 +87,12 @@ func parseTime(text string) (time.Time, error) {
 	if text == "" {
 		return time.Time{}, nil
 	}
-	for _, layout := range []string{time.RFC3339, "2006-01-02T15:04:05Z07", "2006-01-02T15:04:05", "2006-01-02T15:04", time.DateOnly} {
+	// Zone abbreviations are ambiguous, so one is taken only as this program would print it.
+	if t, err := time.ParseInLocation(timestampLayout, text, time.Local); err == nil && timestamp(t) == text {
+		return t, nil
+	}
+	const seconds = "2006-01-02T15:04:05"
+	for _, layout := range []string{time.RFC3339, seconds + "Z0700", seconds + "Z07", seconds, "2006-01-02T15:04", time.DateOnly} {
 		if t, err := time.ParseInLocation(layout, strings.Replace(strings.ToUpper(text), " ", "T", 1), time.Local); err == nil {
 			return t, nil
 		}

@@ -55,7 +55,7 @@ func listJobs(ctx context.Context, cmd *cli.Command, q *pgwork.Queue) error {
 	case cmd.Int("limit") < 1 || cmd.IsSet("limit") && cmd.Bool("all"):
 		return usagef("give a --limit of 1 or more, or else --all")
 	case cmd.Bool("count"):
-		count, err := client.Count(ctx, f)
+		count, err := showProgress(ctx, cmd, "counting", (*admin.Client).Count, client, f)
 		if err != nil {
 			return err
 		}
@@ -86,6 +86,9 @@ func (l *firstJobs) all(ctx context.Context) iter.Seq2[*pgwork.JobInfo, error] {
 	return func(yield func(*pgwork.JobInfo, error) bool) {
 		for opts := (admin.PageOptions{Limit: l.cmd.Int("limit")}); opts.Limit > 0; {
 			page, err := l.client.JobPage(ctx, l.filter, opts)
+			if page.Partial && opts.After == "" && isTerminal(l.cmd.Root().ErrWriter) {
+				note(l.cmd, "Still searching: only ids, --state and --task have an index.")
+			}
 			jobs := each(page.Items, err)
 			if l.cmd.Bool("json") && len(page.Items) > 0 {
 				jobs = l.withPayloads(ctx, page.Items)

@@ -139,11 +139,13 @@ func shorten(text string, runes int) string {
 	return text
 }
 
+const timestampLayout = "2006-01-02 15:04:05 MST"
+
 func timestamp(t time.Time) string {
 	if t.IsZero() {
 		return ""
 	}
-	return t.Local().Format("2006-01-02 15:04:05 MST")
+	return t.Local().Format(timestampLayout)
 }
 
 func nonzero[N int | int64](n N) string {
