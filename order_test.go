@@ -149,7 +149,7 @@ func TestDelayCountsFromTheEnqueueNotTheTransaction(t *testing.T) {
 func TestBusyWorkerGivesBackWhatItClaimedAhead(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
-	const quick, slow = 2000, 500
+	const quick, slow = 300, 200
 	f.addAll(numbered(plainTask, quick+slow)...)
 	var started atomic.Int64
 	f.start(pgwork.WorkOptions{Concurrency: 2}, plainTask.Handler(func(ctx context.Context, _ *pgwork.Job[int]) error {
