@@ -170,6 +170,10 @@ func (p *Plan) move(ctx context.Context, ids, keyless []int64) (tasks map[int64]
 		return nil, nil, err
 	}
 	defer tx.Rollback(ctx)
+	// Left to itself, the planner reads the whole table for every batch.
+	if _, err := tx.Exec(ctx, `set local enable_seqscan = off; set local jit = off`); err != nil {
+		return nil, nil, err
+	}
 
 	// The jobs are read in a later statement, which sees every change made before they were locked.
 	var locked []int64
