@@ -1,6 +1,6 @@
 -- What the database records about a torture run, each row in the transaction that it is about.
 
-create table public.ledger (tx bigint primary key, jobs integer not null);
+create table public.ledger (tx bigint primary key, bulk integer not null, mixed integer not null);
 
 -- No unique index, so that a second effect is stored and seen.
 create table public.effect (ref bigint not null);

@@ -144,7 +144,7 @@ func (c *conductor) failOver(ctx context.Context, f fault) error {
 		return err
 	}
 	// Commits that didn't wait for the standby must have reached it too.
-	err = c.exec(ctx, "insert into public.ledger values ($1, 0) on conflict do nothing", c.log.Serial())
+	err = c.exec(ctx, "insert into public.ledger values ($1, 0, 0) on conflict do nothing", c.log.Serial())
 	engine.Sleep(ctx, f.lasts)
 	err = errors.Join(err, c.closeServer())
 	c.server = standby

@@ -35,7 +35,7 @@ func (m mixer) simple() history.Job {
 		j.Group = pick(m.rng, m.name("tenant", 2), m.name("crowd", 20))
 	}
 	if m.oneIn(8) {
-		j.Delay = m.upTo(500 * time.Millisecond)
+		j.Delay = m.upTo(pick(m.rng, 100*time.Millisecond, 2*time.Second))
 	}
 	if m.oneIn(5) {
 		j.Fails = 1 + m.rng.IntN(2)
@@ -54,7 +54,7 @@ func (m mixer) free() history.Job {
 	switch {
 	case j.Task == taskRated:
 		j.Group = m.name("host", 2)
-	case j.Task == taskPlain && m.oneIn(20): // long enough to need renewals, and to be caught by a fault
+	case j.Task == taskPlain && (m.oneIn(20) || cancelable(j) && m.oneIn(4)): // long enough to need renewals, and to meet a fault or a Cancel
 		j.Work, j.Lane, j.Group, j.Fails, j.Doomed, j.Complete = m.upTo(3*lease/2), "", "", 0, false, m.oneIn(2)
 	}
 	if m.oneIn(8) {
@@ -71,7 +71,10 @@ func (m mixer) family(earlier []history.Job) (jobs []history.Job) {
 	for range 1 + m.rng.IntN(12) {
 		jobs = append(jobs, m.free())
 	}
-	if m.oneIn(3) {
+	switch m.rng.IntN(8) {
+	case 0:
+		m.crowd(jobs)
+	case 1, 2:
 		lane := m.name("lane", 12)
 		for i := range jobs {
 			if jobs[i].Work < lease/10 {
@@ -96,6 +99,18 @@ func (m mixer) family(earlier []history.Job) (jobs []history.Job) {
 	return jobs
 }
 
+// crowd makes jobs press on one limit together.
+func (m mixer) crowd(jobs []history.Job) {
+	limited := pick(m.rng,
+		history.Job{Task: taskNarrow},
+		history.Job{Task: taskPlain, Group: m.name("tenant", 2)},
+		history.Job{Task: taskRated, Group: m.name("host", 2)})
+	for i := range jobs {
+		j := &jobs[i]
+		j.Task, j.Group, j.Lane, j.Work = limited.Task, limited.Group, "", m.upTo(60*time.Millisecond)
+	}
+}
+
 func hasParents(j history.Job) bool { return len(j.After)+len(j.AfterFinished) > 0 }
 
 func cancelable(j history.Job) bool { return j.Ref%5 == 0 }
@@ -106,7 +121,10 @@ func (m mixer) keyed() (jobs []history.Job) {
 		j := m.simple()
 		j.Mode = pick(m.rng, history.Unique, history.UniqueFor, history.Debounce, history.Throttle)
 		j.Key = m.name(string(j.Mode), 3)
-		if j.Mode == history.Debounce && m.oneIn(2) {
+		switch {
+		case j.Mode == history.UniqueFor: // the name must outlive the window
+			j.Key = fmt.Sprint(j.Mode, ":", m.rng.IntN(3))
+		case j.Mode == history.Debounce && m.oneIn(2):
 			j.Work *= 5
 		}
 		jobs = append(jobs, j)

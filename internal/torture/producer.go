@@ -35,6 +35,8 @@ type session struct {
 	// earlier is the last family that is known to have committed, and ids has their ids by ref.
 	earlier []history.Job
 	ids     map[int64]int64
+	// targets are the ids of the latest jobs that may be canceled.
+	targets []int64
 }
 
 func (c *child) produce(ctx context.Context) error {
@@ -96,12 +98,20 @@ func (s *session) produceMixed(ctx context.Context) {
 		}
 		family := s.family(s.earlier)
 		if ids := s.enqueue(ctx, family); ids != nil {
-			s.earlier, s.ids = family, ids
+			s.remember(family, ids)
 		}
-		if i := slices.IndexFunc(s.earlier, cancelable); i >= 0 && s.oneIn(2) {
-			s.cancel(ctx, s.earlier[i].Ref)
+		s.cancel(ctx)
+	}
+}
+
+func (s *session) remember(family []history.Job, ids map[int64]int64) {
+	s.earlier, s.ids = family, ids
+	for _, j := range family {
+		if cancelable(j) {
+			s.targets = append(s.targets, ids[j.Ref])
 		}
 	}
+	s.targets = s.targets[max(len(s.targets)-10, 0):]
 }
 
 // enqueue stores jobs, those with parents last, and returns their ids if the commit was answered.
@@ -147,10 +157,18 @@ func (s *session) appendItem(ctx context.Context, item []history.Job) {
 	})
 }
 
-func (s *session) cancel(ctx context.Context, ref int64) {
+// cancel mostly picks a running job, if there is one, to race its handler.
+func (s *session) cancel(ctx context.Context) {
 	s.transact(ctx, history.Event{}, func(ctx context.Context, tx pgx.Tx, commit *history.Event) error {
-		commit.Ref = ref
-		return s.q.Cancel(ctx, tx, s.ids[ref])
+		var id int64
+		err := tx.QueryRow(ctx, `select id, (payload ->> 'ref')::bigint from pgwork.jobs
+			where id = any ($1) and (state = 'running' or $2) order by random() limit 1`, s.targets, s.oneIn(4)).Scan(&id, &commit.Ref)
+		if errors.Is(err, pgx.ErrNoRows) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		return s.q.Cancel(ctx, tx, id)
 	})
 }
 
@@ -182,7 +200,7 @@ func (s *session) attempt(ctx context.Context, level pgx.TxIsoLevel, begin histo
 		return err
 	}
 	defer tx.Rollback(ctx)
-	if _, err := tx.Exec(ctx, "insert into public.ledger values ($1, $2)", begin.Tx, int(begin.N)+len(begin.Jobs)); err != nil {
+	if _, err := tx.Exec(ctx, "insert into public.ledger values ($1, $2, $3)", begin.Tx, begin.N, len(begin.Jobs)); err != nil {
 		return err
 	}
 	if level == pgx.RepeatableRead && begin.N == 0 {

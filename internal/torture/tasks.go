@@ -62,10 +62,10 @@ func setRules(ctx context.Context, q *pgwork.Queue, log *history.Log) error {
 	}
 	db := q.Pool()
 	return errors.Join(
-		q.LimitTask(ctx, db, taskNarrow, noted("task:"+taskNarrow, pgwork.Limit{Concurrency: 3})),
+		q.LimitTask(ctx, db, taskNarrow, noted("task:"+taskNarrow, pgwork.Limit{Concurrency: 2})),
 		q.LimitGroup(ctx, db, "tenant:*", noted("group:tenant:", pgwork.Limit{Concurrency: 2})),
-		q.LimitTask(ctx, db, taskRated, noted("task:"+taskRated, pgwork.Limit{Rate: 15, Per: 250 * time.Millisecond})),
-		q.LimitGroup(ctx, db, "host:*", noted("group:host:", pgwork.Limit{Rate: 4, Per: 100 * time.Millisecond})),
+		q.LimitTask(ctx, db, taskRated, noted("task:"+taskRated, pgwork.Limit{Rate: 45, Per: time.Second})),
+		q.LimitGroup(ctx, db, "host:*", noted("group:host:", pgwork.Limit{Rate: 8, Per: 800 * time.Millisecond})),
 		q.SetSchedule(ctx, db, schedule(storedSchedule)))
 }
 

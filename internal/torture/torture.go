@@ -39,14 +39,17 @@ const (
 // roles has the producers first. The last worker goes through PgBouncer.
 var roles = []role{producer, producer, bulkWorker, bulkWorker, worker, worker, worker}
 
+var errStuck = errors.New("the producers are stuck behind jobs that don't run")
+
 //go:embed audit.sql
 var auditSQL string
 
 // Config describes a run.
 type Config struct {
 	Seed uint64
-	// The run goes on until it has committed Jobs jobs and injected Faults faults.
-	Jobs, Faults int
+	// The run goes on until it has committed Jobs jobs, of which Mixed are not bulk jobs, and
+	// injected Faults faults.
+	Jobs, Mixed, Faults int
 	// Dir is an empty directory for the history and the logs.
 	Dir string
 	// Mutant, if not nil, breaks the queue on purpose.
@@ -94,7 +97,9 @@ func Judge(dir string) (check.Report, error) {
 
 func (c *conductor) conduct(ctx context.Context) error {
 	for _, stage := range []func(context.Context) error{c.startDatabase, c.startNodes, c.injectFaults, c.drain, c.recordDatabase} {
-		if err := stage(ctx); err != nil {
+		if err := stage(ctx); errors.Is(err, errStuck) { // the checker will say which
+			c.log.Add(history.Event{Kind: history.Trouble, Text: err.Error()})
+		} else if err != nil {
 			return err
 		}
 	}
@@ -170,7 +175,7 @@ func (c *conductor) injectFaults(ctx context.Context) error {
 	faults.SetLimit(faultsAtOnce)
 	for i, f := range planFaults(c.Seed, c.Faults, c.nodes) {
 		engine.Sleep(ctx, faultEvery)
-		jobs, err := c.awaitJobs(ctx, c.Jobs*(i+1)/(c.Faults+1))
+		jobs, err := c.awaitJobs(ctx, float64(i+1)/float64(c.Faults+1))
 		if err != nil {
 			return errors.Join(faults.Wait(), err)
 		}
@@ -179,23 +184,27 @@ func (c *conductor) injectFaults(ctx context.Context) error {
 			fmt.Fprintf(c.Progress, "%6s %9d jobs %4d faults\n", time.Since(began).Round(time.Second), jobs, i+1)
 		}
 	}
-	_, err := c.awaitJobs(ctx, c.Jobs)
+	_, err := c.awaitJobs(ctx, 1)
 	return errors.Join(faults.Wait(), err)
 }
 
-// awaitJobs returns how many jobs have been committed, once that is at least n.
-func (c *conductor) awaitJobs(ctx context.Context, n int) (jobs int, err error) {
-	for grewAt, before := time.Now(), 0; time.Since(grewAt) < stallLimit; engine.Sleep(ctx, 200*time.Millisecond) {
+// awaitJobs returns how many jobs have been committed, once a share of both kinds has been.
+func (c *conductor) awaitJobs(ctx context.Context, share float64) (jobs int, err error) {
+	var mixed int
+	for grewAt, before := time.Now(), 0.0; time.Since(grewAt) < stallLimit; engine.Sleep(ctx, 200*time.Millisecond) {
 		if err := c.insist(ctx, func() error {
-			return c.pool.QueryRow(ctx, "select coalesce(sum(jobs), 0) from public.ledger").Scan(&jobs)
-		}); err != nil || jobs >= n {
+			return c.pool.QueryRow(ctx, "select coalesce(sum(bulk + mixed), 0), coalesce(sum(mixed), 0) from public.ledger").Scan(&jobs, &mixed)
+		}); err != nil {
 			return jobs, err
 		}
-		if jobs > before {
-			grewAt, before = time.Now(), jobs
+		done := min(float64(jobs+1)/float64(c.Jobs+1), float64(mixed+1)/float64(c.Mixed+1))
+		if done >= share {
+			return jobs, nil
+		} else if done > before {
+			grewAt, before = time.Now(), done
 		}
 	}
-	return jobs, fmt.Errorf("the producers are stuck at %d jobs", jobs)
+	return jobs, errStuck
 }
 
 // insist repeats a call to the database through an outage.

@@ -18,7 +18,7 @@ func TestShortTortureRun(t *testing.T) {
 	t.Parallel()
 	dir, err := os.MkdirTemp("", "torture-")
 	require.NoError(t, err)
-	report, err := Run(t.Context(), Config{Seed: 1, Jobs: 10_000, Faults: len(faultKinds), Dir: dir, Progress: t.Output()})
+	report, err := Run(t.Context(), Config{Seed: 1, Jobs: 10_000, Mixed: 1000, Faults: len(faultKinds), Dir: dir, Progress: t.Output()})
 	t.Logf("a run that fails leaves its history in %s\n%s", dir, report)
 	require.NoError(t, err)
 	require.Empty(t, report.Broken())
@@ -32,7 +32,7 @@ func TestShortTortureRun(t *testing.T) {
 func TestABrokenBuildIsCaught(t *testing.T) {
 	t.Parallel()
 	mutant := Mutants[slices.IndexFunc(Mutants, func(m Mutant) bool { return m.Name == "lane-never-busy" })]
-	report, err := Run(t.Context(), Config{Seed: 1, Jobs: 2000, Dir: t.TempDir(), Mutant: &mutant, Progress: t.Output()})
+	report, err := Run(t.Context(), Config{Seed: 1, Jobs: 2000, Mixed: 400, Dir: t.TempDir(), Mutant: &mutant, Progress: t.Output()})
 	require.NoError(t, err)
 	assert.Contains(t, report.Broken(), "lane-order")
 }

@@ -171,8 +171,8 @@ var stories = []struct {
 	{"unique", "an idempotency key is forgotten", func(s *story, broken bool) {
 		s.enqueue(1, job{Ref: 1, Key: "k", Mode: history.UniqueFor})
 		s.run(1, 10, 20)
-		s.enqueue(either[int64](broken, 1000, 900), job{Ref: 2, Key: "k", Mode: history.UniqueFor})
-		s.run(2, 1010, 1020)
+		s.enqueue(either[int64](broken, 3000, 2900), job{Ref: 2, Key: "k", Mode: history.UniqueFor})
+		s.run(2, 3010, 3020)
 	}},
 	{"unique", "a job is dropped for one that never was", func(s *story, broken bool) {
 		s.enqueue(1, job{Ref: 1, Key: "k", Mode: history.Unique})

@@ -127,7 +127,7 @@ const (
 )
 
 // UniqueWindow is the duration given to UniqueFor.
-const UniqueWindow = time.Second
+const UniqueWindow = 3 * time.Second
 
 // DoomedAttempts is the MaxAttempts of a doomed job.
 const DoomedAttempts = 2

@@ -61,7 +61,7 @@ func run(ctx context.Context) error {
 		return verdict(report)
 	default:
 		fmt.Printf("seed %d: %d jobs, %d faults\n", *seed, *jobs, *faults)
-		return runOnce(ctx, torture.Config{Seed: *seed, Jobs: *jobs, Faults: *faults}, verdict)
+		return runOnce(ctx, torture.Config{Seed: *seed, Jobs: *jobs, Mixed: 1000 + *jobs/200, Faults: *faults}, verdict)
 	}
 }
 
@@ -105,7 +105,7 @@ func runMutants(ctx context.Context) error {
 	}
 	for _, m := range chosen {
 		fmt.Printf("\nseed %d: mutant %s\n", *seed, m.Name)
-		err = errors.Join(err, runOnce(ctx, torture.Config{Seed: *seed, Jobs: 5000, Faults: m.Faults, Mutant: &m}, func(report check.Report) error {
+		err = errors.Join(err, runOnce(ctx, torture.Config{Seed: *seed, Jobs: 5000, Mixed: 1500, Faults: m.Faults, Mutant: &m}, func(report check.Report) error {
 			fmt.Println("violated:", strings.Join(report.Broken(), ", "))
 			if !slices.Contains(report.Broken(), m.Rule) {
 				return fmt.Errorf("the rule %q missed %s", m.Rule, m.Name)
