@@ -7,16 +7,21 @@ export PATH := $(TOOLS)/node/bin:$(PATH)
 MODULES := . $(patsubst %/go.mod,%,$(wildcard */go.mod))
 VERSIONS := 14 18
 
+NEEDS_outbox := redis-server
+NEEDS_onedb := pgvector
+NEEDS_shards := postgresql
+
 # Keeps make from expanding the $ in a regular expression.
 override ARGS := $(value ARGS)
 
-.PHONY: demo dashboard test test-versions torture lint bench server test-programs
+.PHONY: demo dashboard test test-versions test-install torture lint bench server test-programs
 
 demo: example-quickstart
 
 dashboard: example-dashboard
 
 example-%: server
+	@scripts/need $(NEEDS_$*)
 	go run ./examples/$* $(ARGS)
 
 test: test-programs bench/graphile/node_modules
@@ -27,6 +32,9 @@ test-versions: test-programs
 	for version in $(VERSIONS); do \
 		DATABASE_URL= PGWORK_PG_BIN=$(TOOLS)/postgresql-$$version/bin go test -race $(ARGS) ./... || exit; \
 	done
+
+test-install: server
+	go test -tags install -count 1 -run TestInstall $(ARGS) .
 
 torture:
 	@scripts/need postgresql pgbouncer

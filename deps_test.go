@@ -1,0 +1,25 @@
+package pgwork_test
+
+import (
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+)
+
+func TestTheRootLinksOnlyPgxAndTheCronParser(t *testing.T) {
+	t.Parallel()
+	modules := func(packages ...string) []string {
+		listed := goCommand(t, append([]string{"list", "-deps", "-f", "{{with .Module}}{{.Path}}{{end}}"}, packages...)...)
+		return slices.Compact(slices.Sorted(strings.FieldsSeq(listed)))
+	}
+	allowed := append(modules("github.com/jackc/pgx/v5/pgxpool"), "github.com/netresearch/go-cron", "github.com/pgwork/pgwork")
+	assert.ElementsMatch(t, allowed, modules("."))
+	assert.NotContains(t, strings.Fields(goCommand(t, "list", "-deps", ".")), "testing")
+}
+
+func TestGoModReplacesNothing(t *testing.T) {
+	t.Parallel()
+	assert.NotRegexp(t, `(?m)^\s*replace\b`, readPage(t, "go.mod"), "go install refuses a module with a replace")
+}
