@@ -106,6 +106,7 @@ func newManualChecker(t *testing.T) *manualChecker {
 			c.paths[name] = path
 		}
 	}
+	c.paths["rand"] = "crypto/rand"
 	compiled := map[string]string{}
 	compile := func(paths ...string) {
 		for line := range strings.Lines(goCommand(t, append([]string{"list", "-export", "-deps", "-f", "{{.ImportPath}} {{.Export}}"}, paths...)...)) {
