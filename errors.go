@@ -47,14 +47,14 @@ type SnoozeError struct {
 
 func (e *SnoozeError) Error() string { return "pgwork: snoozed for " + e.Delay.String() }
 
-// Snooze, returned by a handler, runs the job again after d. It spends no attempt.
+// Snooze makes a handler that returns it run again after d. It spends no attempt.
 func Snooze(d time.Duration) error { return &SnoozeError{Delay: d} }
 
 // SnoozeGroup is like [Snooze], and also holds every job of this job's group for d: the answer to
 // an HTTP 429. For a job without a group it is Snooze.
 func SnoozeGroup(d time.Duration) error { return &SnoozeError{Delay: d, Group: true} }
 
-// BatchError, returned by a batch handler, fails only the jobs whose ids it holds. Each error may
+// BatchError lets a batch handler fail only the jobs whose ids it holds. Each error may
 // also come from [Permanent] or [Snooze]. An id that is not in the batch fails the whole batch.
 type BatchError map[int64]error
 
