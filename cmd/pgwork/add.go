@@ -45,9 +45,6 @@ The command line gives the defaults. If any line is bad, nothing is added:
 	}
 }
 
-// decimal keeps a leading zero from meaning octal.
-var decimal = cli.IntegerConfig{Base: 10}
-
 func add(ctx context.Context, cmd *cli.Command, q *pgwork.Queue) error {
 	job, err := jobFromFlags(cmd)
 	switch {
@@ -120,7 +117,7 @@ func (j newJob) spec() (pgwork.Spec, error) {
 	at, atErr := parseTime(j.RunAt)
 	delay, delayErr := parseDuration(j.Delay)
 	window, windowErr := parseDuration(j.UniqueFor)
-	if err := cmp.Or(j.check(), atErr, delayErr, windowErr); err != nil {
+	if err := cmp.Or(j.check(), checkMetaSize(j.Meta), atErr, delayErr, windowErr); err != nil {
 		return spec, err
 	}
 	apply := func(given bool, option func() pgwork.Spec) {

@@ -8,27 +8,22 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"maps"
 	"os"
-	"reflect"
-	"slices"
-	"strings"
-	"unicode/utf8"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/urfave/cli/v3"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 
 	"github.com/pgwork/pgwork"
 )
 
+// A batch is sent when it reaches either of these.
 const (
-	maxLineBytes = 32 << 20
-	// A batch is sent when it reaches either of these.
 	batchLines = 5000
 	batchBytes = 8 << 20
 )
+
+// maxLineError cuts a message that quotes a long value.
+const maxLineError = 300
 
 // addFile streams JSON lines into one transaction.
 func addFile(ctx context.Context, cmd *cli.Command, q *pgwork.Queue, defaults newJob) error {
@@ -79,8 +74,11 @@ type adder struct {
 }
 
 func (a *adder) addLines(ctx context.Context, in io.Reader, defaults newJob) error {
-	scanner := bufio.NewScanner(transform.NewReader(in, unicode.BOMOverride(transform.Nop)))
-	scanner.Buffer(nil, maxLineBytes)
+	inherited, err := json.Marshal(defaults) // its size counts toward every line's
+	if err != nil {
+		return err
+	}
+	scanner := scanLines(in)
 	number := 1
 	for ; scanner.Scan(); number++ {
 		line := bytes.TrimSpace(scanner.Bytes())
@@ -89,9 +87,9 @@ func (a *adder) addLines(ctx context.Context, in io.Reader, defaults newJob) err
 		}
 		spec, err := parseLine(line, defaults)
 		if err != nil {
-			return usagef("line %d: %w", number, err)
+			return usagef("line %d: %s", number, shorten(err.Error(), maxLineError))
 		}
-		a.specs, a.lines, a.bytes = append(a.specs, spec), append(a.lines, number), a.bytes+len(line)+len(defaults.Payload)
+		a.specs, a.lines, a.bytes = append(a.specs, spec), append(a.lines, number), a.bytes+len(line)+len(inherited)
 		if len(a.specs) == batchLines || a.bytes >= batchBytes {
 			if err := a.flush(ctx); err != nil {
 				return err
@@ -125,42 +123,4 @@ func (a *adder) flush(ctx context.Context) error {
 	a.sent(len(receipts))
 	a.specs, a.lines, a.bytes = a.specs[:0], a.lines[:0], 0
 	return err
-}
-
-var jsonKinds = map[reflect.Kind]string{
-	reflect.String: "a string", reflect.Int: "a whole number", reflect.Int64: "a whole number",
-	reflect.Slice: "an array of ids", reflect.Map: "an object of strings",
-}
-
-// parseLine reads a line, which is trimmed and not empty, over a copy of the defaults.
-func parseLine(line []byte, job newJob) (pgwork.Spec, error) {
-	const example = `{"task": "send_email", "payload": {"To": "a@example.com"}}`
-	if !utf8.Valid(line) || bytes.IndexByte(line, 0) >= 0 {
-		return pgwork.Spec{}, errors.New("it is not UTF-8 text: save the file as UTF-8")
-	} else if line[0] != '{' {
-		return pgwork.Spec{}, fmt.Errorf("it is not a JSON object such as %s", example)
-	}
-	// Decoding writes into these.
-	job.Payload, job.Meta = slices.Clone(job.Payload), maps.Clone(job.Meta)
-	job.After, job.AfterFinished = slices.Clone(job.After), slices.Clone(job.AfterFinished)
-	if job.MaxAttempts != nil {
-		job.MaxAttempts = new(*job.MaxAttempts)
-	}
-	decoder := json.NewDecoder(bytes.NewReader(line))
-	decoder.DisallowUnknownFields()
-	err := decoder.Decode(&job)
-	wrongType, isWrongType := errors.AsType[*json.UnmarshalTypeError](err)
-	switch {
-	case isWrongType:
-		err = fmt.Errorf("%q must be %s (found: %s)", wrongType.Field, jsonKinds[wrongType.Type.Kind()], wrongType.Value)
-	case errors.Is(err, io.ErrUnexpectedEOF):
-		err = errors.New("the object doesn't end on this line: write each job on one line")
-	case err != nil:
-		err = fmt.Errorf("%s: a line looks like %s", strings.TrimPrefix(err.Error(), "json: "), example)
-	case decoder.InputOffset() < int64(len(line)):
-		err = errors.New("more follows the object: end each job with a line feed (LF or CRLF) and no comma")
-	default:
-		return job.spec()
-	}
-	return pgwork.Spec{}, err
 }

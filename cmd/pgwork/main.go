@@ -3,7 +3,6 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -12,8 +11,6 @@ import (
 	"syscall"
 
 	"github.com/urfave/cli/v3"
-
-	"github.com/pgwork/pgwork"
 )
 
 func main() {
@@ -78,11 +75,6 @@ func unknownCommand(_ context.Context, cmd *cli.Command) error {
 	return usagef("there is no command %q: did you mean %q? (see \"pgwork --help\")", name, cli.SuggestCommand(cmd.Commands, name))
 }
 
-// usageError is a mistake in the command line or in the input.
-type usageError struct{ error }
-
-func usagef(format string, a ...any) error { return usageError{fmt.Errorf(format, a...)} }
-
 // atMostArgs refuses arguments that the command would otherwise ignore.
 func atMostArgs(n int) cli.ArgValidatorFunc {
 	return func(_ context.Context, cmd *cli.Command) error {
@@ -91,35 +83,4 @@ func atMostArgs(n int) cli.ArgValidatorFunc {
 		}
 		return nil
 	}
-}
-
-const (
-	exitFailure     = 1
-	exitUsage       = 2
-	exitNotFound    = 3
-	exitConflict    = 4
-	exitSchema      = 5
-	exitUnhealthy   = 6
-	exitInterrupted = 130
-)
-
-func exitCode(err error) int {
-	_, misused := errors.AsType[usageError](err)
-	switch {
-	case err == nil:
-		return 0
-	case errors.Is(err, context.Canceled):
-		return exitInterrupted
-	case misused || errors.Is(err, pgwork.ErrInvalid):
-		return exitUsage
-	case errors.Is(err, pgwork.ErrNotFound):
-		return exitNotFound
-	case errors.Is(err, pgwork.ErrConflict):
-		return exitConflict
-	case errors.Is(err, pgwork.ErrSchema):
-		return exitSchema
-	case errors.Is(err, errUnhealthy):
-		return exitUnhealthy
-	}
-	return exitFailure
 }

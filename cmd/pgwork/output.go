@@ -2,49 +2,16 @@ package main
 
 import (
 	"bufio"
-	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"iter"
-	"regexp"
-	"strconv"
 	"strings"
 	"text/tabwriter"
-	"time"
-	"unicode"
-	"unicode/utf8"
 
-	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/urfave/cli/v3"
 )
-
-// steersTerminal reports whether a character could move the cursor, start an escape sequence or reorder text.
-func steersTerminal(r rune) bool {
-	return unicode.IsControl(r) || r > unicode.MaxLatin1 && unicode.In(r, unicode.Bidi_Control, unicode.Zl, unicode.Zp)
-}
-
-func escapeWith(text string, escape func(rune) string) string {
-	if utf8.ValidString(text) && !strings.ContainsFunc(text, steersTerminal) {
-		return text
-	}
-	var b strings.Builder
-	for _, r := range text {
-		if steersTerminal(r) {
-			b.WriteString(escape(r))
-		} else {
-			b.WriteRune(r)
-		}
-	}
-	return b.String()
-}
-
-// safe makes any text one line that a terminal only displays. Text from a job or a file must pass
-// through it, as it does in report and printList.
-func safe(text string) string {
-	return escapeWith(text, func(r rune) string { return strings.Trim(strconv.QuoteRuneToASCII(r), "'") })
-}
 
 // printJSON writes v on one line. It also escapes the controls that JSON would let stand.
 func printJSON(w io.Writer, v any) error {
@@ -130,50 +97,4 @@ func each[T any](items []T, err error) iter.Seq2[T, error] {
 			yield(none, err)
 		}
 	}
-}
-
-func shorten(text string, runes int) string {
-	if short := fmt.Sprintf("%.*s", runes, text); short != text {
-		return short + "…"
-	}
-	return text
-}
-
-const timestampLayout = "2006-01-02 15:04:05 MST"
-
-func timestamp(t time.Time) string {
-	if t.IsZero() {
-		return ""
-	}
-	return t.Local().Format(timestampLayout)
-}
-
-func nonzero[N int | int64](n N) string {
-	if n == 0 {
-		return ""
-	}
-	return fmt.Sprint(n)
-}
-
-func plural[N int | int64](n N, noun string) string {
-	if n != 1 {
-		noun += "s"
-	}
-	return fmt.Sprintf("%d %s", n, noun)
-}
-
-// passwords finds them in a URL or settings that were given in the wrong place, and so are quoted in an error.
-var passwords = regexp.MustCompile(`(?i)(://[^\s:/]*:).*(@)|(password\s*=\s*).*`)
-
-// describe words an error for the terminal.
-func describe(err error) string {
-	if errors.Is(err, context.Canceled) {
-		return "interrupted"
-	}
-	text := passwords.ReplaceAllString(strings.ReplaceAll(err.Error(), "pgwork: ", ""), "${1}${3}xxxxx${2}")
-	if _, ok := errors.AsType[*pgconn.ConnectError](err); ok {
-		return safe(strings.Join(strings.Fields(text), " ")) +
-			"\nThe database is named by --database-url or DATABASE_URL, or by PGHOST, PGUSER, PGDATABASE and the like."
-	}
-	return safe(text)
 }

@@ -1,0 +1,78 @@
+package main
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+)
+
+const (
+	maxLineBytes = 32 << 20
+	// maxOptionBytes bounds a line without its payload and parents.
+	maxOptionBytes = 1 << 20
+
+	// Enqueue holds these limits too, but by then a line far past one has cost gigabytes or minutes.
+	maxPayloadBytes = 16 << 20
+	maxParents      = 1_000_000
+	maxMetaBytes    = 64 << 10
+)
+
+// checkLineSize refuses a line that is past a limit, without decoding it.
+func checkLineSize(line []byte) error {
+	if len(line) <= maxOptionBytes {
+		return nil
+	}
+	var large struct {
+		Payload       payloadSize `json:"payload"`
+		After         listSize    `json:"after"`
+		AfterFinished listSize    `json:"after_finished"`
+	}
+	err := json.Unmarshal(line, &large)
+	switch parents := large.After.items + large.AfterFinished.items; {
+	case err != nil:
+		return err
+	case large.Payload.stored > maxPayloadBytes:
+		return fmt.Errorf("the payload is %d bytes long, and the limit is %d MiB", large.Payload.stored, maxPayloadBytes>>20)
+	case parents > maxParents:
+		return fmt.Errorf("the job has %d parents, and the limit is %d", parents, maxParents)
+	case len(line)-large.Payload.bytes-large.After.bytes-large.AfterFinished.bytes > maxOptionBytes:
+		return fmt.Errorf("it is over %d MiB long, not counting its payload and parents", maxOptionBytes>>20)
+	}
+	return nil
+}
+
+// payloadSize is what a payload takes in its line, and the least that it takes once marshalled.
+type payloadSize struct{ bytes, stored int }
+
+func (s *payloadSize) UnmarshalJSON(text []byte) error {
+	var compact bytes.Buffer
+	err := json.Compact(&compact, text)
+	s.bytes, s.stored = len(text), compact.Len()
+	for _, escaped := range []byte("<>&") {
+		s.stored += (len(`\u003c`) - 1) * bytes.Count(text, []byte{escaped})
+	}
+	return err
+}
+
+// listSize is what an array of numbers takes in its line, and how many it holds.
+type listSize struct{ bytes, items int }
+
+func (s *listSize) UnmarshalJSON(text []byte) error {
+	s.bytes, s.items = len(text), bytes.Count(text, []byte(","))
+	if bytes.ContainsAny(text, "0123456789") {
+		s.items++
+	}
+	return nil
+}
+
+// checkMetaSize comes before Spec.Meta, which copies all earlier pairs at each call.
+func checkMetaSize(meta map[string]string) error {
+	size := 0
+	for key, value := range meta {
+		size += len(key) + len(value)
+	}
+	if size > maxMetaBytes {
+		return usagef("the metadata is %d bytes long, and the limit is %d", size, maxMetaBytes)
+	}
+	return nil
+}
