@@ -15,6 +15,13 @@ import (
 	"github.com/pgwork/pgwork/internal/store"
 )
 
+const (
+	// maxDeadRows is how many a table may have beyond vacuum's care.
+	maxDeadRows = 100_000
+	// minFreeConnections is what two more workers need.
+	minFreeConnections = 6
+)
+
 // Check is one thing that [Client.Doctor] looked at.
 type Check struct {
 	// Name is grants, schema, snapshots, bloat, listen, connections or workers.
@@ -33,10 +40,6 @@ type Problem struct {
 type DoctorOptions struct {
 	// SnapshotAge is how long a transaction may stay open. The default is 5 minutes.
 	SnapshotAge time.Duration
-	// DeadRows is how many a table may have beyond vacuum's care. The default is 100,000.
-	DeadRows int64
-	// FreeConnections is how many should be left. The default is 6, which two more workers need.
-	FreeConnections int
 }
 
 // Doctor looks for what commonly ails a queue, and changes nothing. It leaves out the checks that a
@@ -128,7 +131,7 @@ func (d doctor) snapshots(ctx context.Context) ([]Problem, error) {
 }
 
 func (d doctor) bloat(ctx context.Context) ([]Problem, error) {
-	return readRecords[Problem](ctx, d.c, "bloat", args{"schema": d.c.q.Schema(), "rows": cmp.Or(d.opts.DeadRows, 100_000)})
+	return readRecords[Problem](ctx, d.c, "bloat", args{"schema": d.c.q.Schema(), "rows": maxDeadRows})
 }
 
 // listen sends a notification from one connection to another, on a channel that no worker hears.
@@ -175,7 +178,7 @@ func (d doctor) connections(ctx context.Context) ([]Problem, error) {
 		Name       string
 		Size, Free int
 	}](ctx, d.c, "connections", nil)
-	if err != nil || limits[0].Free >= cmp.Or(d.opts.FreeConnections, 6) {
+	if err != nil || limits[0].Free >= minFreeConnections {
 		return nil, err
 	}
 	return []Problem{{

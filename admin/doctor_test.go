@@ -86,7 +86,7 @@ func TestDoctorOnTheServer(t *testing.T) {
 	f := migrated(t, pgtest.Cluster(t, "max_prepared_transactions=1", "wal_level=replica", "autovacuum_naptime=1h").URL)
 	assert.Len(t, must(f.Doctor(f.ctx, nil))(t), 7)
 	require.Empty(t, f.problems(nil))
-	strict := &admin.DoctorOptions{SnapshotAge: time.Microsecond, DeadRows: 100}
+	strict := &admin.DoctorOptions{SnapshotAge: time.Microsecond}
 	cure := func(sql string) {
 		t.Helper()
 		f.exec(sql)
@@ -105,11 +105,11 @@ func TestDoctorOnTheServer(t *testing.T) {
 	f.exec("select pg_create_physical_replication_slot('forgotten', true)")
 	cure(f.finds(nil, "snapshots", "slot forgotten is not in use", "pg_drop_replication_slot"))
 
-	f.addMany(500, mail.With(""))
-	must(f.Delete(f.ctx, allMail))(t)
+	f.exec("create table " + quotedSchema + ".churn as select generate_series(0, 100000)")
+	f.exec("delete from " + quotedSchema + ".churn")
 	f.q.Pool().Reset() // a session reports its counts when it ends
 	f.eventually("dead rows are counted", func() bool { return len(f.problems(strict)["bloat"]) > 0 })
-	cure(f.finds(strict, "bloat", "job has 500 dead rows", "vacuum"))
+	cure(f.finds(strict, "bloat", "churn has 100001 dead rows", "vacuum"))
 
 	f.exec("create role operator login connection limit 5")
 	operator := connect(t, withParam(t, f.url, "user", "operator"))

@@ -127,7 +127,10 @@ func TestNothingOutlivesAKilledProcess(t *testing.T) {
 
 func TestVectorCluster(t *testing.T) {
 	t.Parallel()
-	conn := connect(t, pgtest.VectorCluster(t).URL)
+	server, err := pgtest.Start(t.Context(), pgtest.Config{Vector: true})
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, server.Close()) })
+	conn := connect(t, server.URL)
 	require.Equal(t, "5", query(t, conn, "create extension vector; select '[0,0]'::vector <-> '[3,4]'"))
 }
 

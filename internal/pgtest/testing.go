@@ -64,13 +64,6 @@ func Cluster(t testing.TB, settings ...string) *Server {
 	return closeLater(t, server, err)
 }
 
-// VectorCluster is like [Cluster], with pgvector ready for "create extension vector".
-func VectorCluster(t testing.TB, settings ...string) *Server {
-	t.Helper()
-	server, err := Start(t.Context(), Config{Vector: true, Settings: settings})
-	return closeLater(t, server, err)
-}
-
 // PgBouncer returns the URL of a pooler from [StartPgBouncer] that ends with the test.
 func PgBouncer(t testing.TB, dbURL string, settings ...string) string {
 	t.Helper()
