@@ -6,15 +6,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log"
-	"os"
-	"os/signal"
 	"slices"
 	"sync"
 
-	"github.com/jackc/pgx/v5/pgxpool"
-
 	"github.com/pgwork/pgwork"
+	"github.com/pgwork/pgwork/examples/internal/scratch"
 	"github.com/pgwork/pgwork/internal/pgtest"
 )
 
@@ -29,39 +25,19 @@ const subscriptions = `insert into subscriptions values
 const rewind = `update pgwork.schedule set next_at = date_trunc('month', now(), zone)`
 
 func main() {
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
-	defer stop()
-	summaries, err := run(ctx, &services{})
-	if err != nil {
-		log.Fatal(err)
-	}
-	for _, summary := range summaries {
-		fmt.Println(summary)
-	}
+	scratch.Main(func(ctx context.Context) error {
+		return scratch.WithQueue(ctx, pgtest.Find, func(q *pgwork.Queue) error {
+			summaries, err := run(ctx, q, &services{})
+			for _, summary := range summaries {
+				fmt.Println(summary)
+			}
+			return err
+		})
+	})
 }
 
 // run bills every customer for this month, and returns the summaries.
-func run(ctx context.Context, outside *services) ([]string, error) {
-	server, err := pgtest.Find(ctx)
-	if err != nil {
-		return nil, err
-	}
-	defer server.Close()
-	url, drop, err := server.CreateDatabase(ctx)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { _ = drop() }()
-	pool, err := pgxpool.New(ctx, url)
-	if err != nil {
-		return nil, err
-	}
-	defer pool.Close()
-	q, err := pgwork.New(pool, nil)
-	if err != nil {
-		return nil, err
-	}
-
+func run(ctx context.Context, q *pgwork.Queue, outside *services) ([]string, error) {
 	working, finish := context.WithCancel(ctx)
 	defer finish()
 	var mu sync.Mutex
@@ -76,16 +52,13 @@ func run(ctx context.Context, outside *services) ([]string, error) {
 	if err := setUp(ctx, b); err != nil {
 		return nil, err
 	}
-	err = q.Work(working, nil, b.handlers()...)
+	err := q.Work(working, nil, b.handlers()...)
 	slices.Sort(summaries)
 	return summaries, errors.Join(err, ctx.Err())
 }
 
 func setUp(ctx context.Context, b *biller) error {
 	pool := b.q.Pool()
-	if err := b.q.Migrate(ctx); err != nil {
-		return err
-	}
 	if _, err := pool.Exec(ctx, tables+";"+subscriptions); err != nil {
 		return err
 	}

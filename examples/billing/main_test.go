@@ -5,12 +5,19 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/pgwork/pgwork"
+	"github.com/pgwork/pgwork/examples/internal/scratch"
+	"github.com/pgwork/pgwork/internal/pgtest"
 )
 
 func TestEachCustomerIsBilledOnceForTheirOwnMonth(t *testing.T) {
 	var outside services
-	summaries, err := run(t.Context(), &outside)
-	require.NoError(t, err)
+	var summaries []string
+	require.NoError(t, scratch.WithQueue(t.Context(), pgtest.Find, func(q *pgwork.Queue) (err error) {
+		summaries, err = run(t.Context(), q, &outside)
+		return err
+	}))
 	month := func(c customer) string {
 		zone, err := time.LoadLocation(c.Zone)
 		require.NoError(t, err)

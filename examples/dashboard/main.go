@@ -8,69 +8,49 @@ import (
 	"errors"
 	"flag"
 	"fmt"
-	"log"
 	"log/slog"
 	"net"
 	"net/http"
-	"os"
-	"os/signal"
-	"syscall"
 	"time"
 
-	"github.com/jackc/pgx/v5/pgxpool"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/pgwork/pgwork"
 	"github.com/pgwork/pgwork/dashboard"
+	"github.com/pgwork/pgwork/examples/internal/scratch"
 	"github.com/pgwork/pgwork/internal/pgtest"
 )
 
 func main() {
 	addr := flag.String("addr", "127.0.0.1:0", "where to listen; port 0 takes a free one")
 	flag.Parse()
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	defer stop()
-	err := run(ctx, *addr, func(url string) { fmt.Printf("Open %s\nPress Ctrl-C to stop.\n", url) })
-	if err != nil && ctx.Err() == nil {
-		log.Fatal(err)
-	}
+	scratch.Main(func(ctx context.Context) error {
+		err := run(ctx, *addr, func(url string) { fmt.Printf("Open %s\nPress Ctrl-C to stop.\n", url) })
+		if ctx.Err() != nil {
+			return nil // Ctrl-C is how it ends
+		}
+		return err
+	})
 }
 
 func run(ctx context.Context, addr string, ready func(url string)) error {
-	server, err := pgtest.Find(ctx)
-	if err != nil {
-		return err
-	}
-	defer server.Close()
-	url, drop, err := server.CreateDatabase(ctx)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = drop() }()
-	pool, err := pgxpool.New(ctx, url)
-	if err != nil {
-		return err
-	}
-	defer pool.Close()
-
-	// Jobs fail here on purpose, and the dashboard is the place to see it.
-	q, err := pgwork.New(pool, &pgwork.Options{Logger: slog.New(slog.DiscardHandler)})
-	if err != nil {
-		return err
-	}
-	if err := q.Migrate(ctx); err != nil {
-		return err
-	}
-	if err := seed(ctx, q); err != nil {
-		return err
-	}
-	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return trade(ctx, q) })
-	for _, w := range workers() {
-		group.Go(func() error { return q.Work(ctx, &w.options, w.handlers...) })
-	}
-	group.Go(func() error { return serve(ctx, q, addr, ready) })
-	return group.Wait()
+	return scratch.WithQueue(ctx, pgtest.Find, func(q *pgwork.Queue) error {
+		// Jobs fail here on purpose, and the dashboard is the place to see it.
+		q, err := pgwork.New(q.Pool(), &pgwork.Options{Logger: slog.New(slog.DiscardHandler)})
+		if err != nil {
+			return err
+		}
+		if err := seed(ctx, q); err != nil {
+			return err
+		}
+		group, ctx := errgroup.WithContext(ctx)
+		group.Go(func() error { return trade(ctx, q) })
+		for _, w := range workers() {
+			group.Go(func() error { return q.Work(ctx, &w.options, w.handlers...) })
+		}
+		group.Go(func() error { return serve(ctx, q, addr, ready) })
+		return group.Wait()
+	})
 }
 
 func serve(ctx context.Context, q *pgwork.Queue, addr string, ready func(url string)) error {

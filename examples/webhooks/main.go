@@ -8,17 +8,13 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"log"
 	"net/http"
 	"net/http/httptest"
-	"os"
-	"os/signal"
 	"strconv"
 	"time"
 
-	"github.com/jackc/pgx/v5/pgxpool"
-
 	"github.com/pgwork/pgwork"
+	"github.com/pgwork/pgwork/examples/internal/scratch"
 	"github.com/pgwork/pgwork/internal/pgtest"
 )
 
@@ -98,42 +94,19 @@ func backlog() (events []event) {
 }
 
 func main() {
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
-	defer stop()
-	requests, err := run(ctx)
-	if err != nil {
-		log.Fatal(err)
-	}
-	for _, r := range requests {
-		fmt.Printf("%5.2fs  %-6s  %-7s  #%-2d  %d\n", r.at.Sub(requests[0].at).Seconds(), r.Customer, r.Endpoint, r.Number, r.status)
-	}
+	scratch.Main(func(ctx context.Context) error {
+		return scratch.WithQueue(ctx, pgtest.Find, func(q *pgwork.Queue) error {
+			requests, err := run(ctx, q)
+			for _, r := range requests {
+				fmt.Printf("%5.2fs  %-6s  %-7s  #%-2d  %d\n", r.at.Sub(requests[0].at).Seconds(), r.Customer, r.Endpoint, r.Number, r.status)
+			}
+			return err
+		})
+	})
 }
 
 // run delivers the backlog, and returns the requests that the receiver saw.
-func run(ctx context.Context) ([]request, error) {
-	server, err := pgtest.Find(ctx)
-	if err != nil {
-		return nil, err
-	}
-	defer server.Close()
-	url, drop, err := server.CreateDatabase(ctx)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { _ = drop() }()
-	pool, err := pgxpool.New(ctx, url)
-	if err != nil {
-		return nil, err
-	}
-	defer pool.Close()
-	q, err := pgwork.New(pool, nil)
-	if err != nil {
-		return nil, err
-	}
-	if err := q.Migrate(ctx); err != nil {
-		return nil, err
-	}
-
+func run(ctx context.Context, q *pgwork.Queue) ([]request, error) {
 	working, finish := context.WithCancel(ctx)
 	defer finish()
 	events := backlog()
@@ -141,16 +114,16 @@ func run(ctx context.Context) ([]request, error) {
 	web := httptest.NewServer(endpoints)
 	defer web.Close()
 
-	if err := q.LimitGroup(ctx, pool, "customer:*", perCustomer); err != nil {
+	if err := q.LimitGroup(ctx, q.Pool(), "customer:*", perCustomer); err != nil {
 		return nil, err
 	}
 	var jobs []pgwork.Spec
 	for _, e := range events {
 		jobs = append(jobs, deliveryOf(web.URL, e))
 	}
-	if _, err := q.EnqueueMany(ctx, pool, jobs); err != nil {
+	if _, err := q.EnqueueMany(ctx, q.Pool(), jobs); err != nil {
 		return nil, err
 	}
-	err = q.Work(working, nil, deliver.Handler(post))
+	err := q.Work(working, nil, deliver.Handler(post))
 	return endpoints.seen(), errors.Join(err, ctx.Err())
 }

@@ -8,11 +8,18 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/pgwork/pgwork"
+	"github.com/pgwork/pgwork/examples/internal/scratch"
+	"github.com/pgwork/pgwork/internal/pgtest"
 )
 
 func TestDeliveriesAreOrderedFairAndPolite(t *testing.T) {
-	requests, err := run(t.Context())
-	require.NoError(t, err)
+	var requests []request
+	require.NoError(t, scratch.WithQueue(t.Context(), pgtest.Find, func(q *pgwork.Queue) (err error) {
+		requests, err = run(t.Context(), q)
+		return err
+	}))
 	require.Len(t, requests, len(backlog())+len(refusals))
 
 	accepted := map[[2]string]int{}
