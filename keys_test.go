@@ -330,6 +330,12 @@ func TestKeyRemoveJob(t *testing.T) {
 	require.Equal(t, id, remove(`'k'`))
 	run.finish(errAttempt)
 	f.awaitState(id, pgwork.StateDead)
+
+	id = f.add(taskA.With(5).Unique("k"))
+	run = f.nextRun(runs, 5)
+	require.Equal(t, id, remove(`'k'`))
+	run.finish(pgwork.Snooze(0))
+	f.awaitState(id, pgwork.StateCanceled)
 	f.awaitNoLeftovers()
 }
 

@@ -68,6 +68,17 @@ func TestLaneRetryAndSnoozeHoldTheirPlace(t *testing.T) {
 	}
 }
 
+func TestLaneHeadKeepsItsPlaceWhenThrottled(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	runs := f.holdRuns(taskA)
+	ids := f.addAll(taskA.With(1).Throttle("k").Lane("l"), taskA.With(2).Lane("l"))
+	f.nextRun(runs, 1).finish(pgwork.Snooze(time.Hour))
+	f.awaitState(ids[0], pgwork.StateScheduled)
+	require.Equal(t, ids[0], f.add(taskA.With(3).Throttle("k").Lane("l")))
+	f.requireBlocked(ids[1])
+}
+
 func TestLaneJobForLaterJoinsWhenDue(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)

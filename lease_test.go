@@ -153,6 +153,43 @@ func TestStaleRunCannotEndItsOwnWorkersNewClaim(t *testing.T) {
 	f.awaitState(id, pgwork.StateDead)
 }
 
+func TestStaleOutcomeStoredBesideTheCurrentOneChangesNothing(t *testing.T) {
+	t.Parallel()
+	for name, current := range map[string]error{"succeeds": nil, "dies": pgwork.Permanent(errBoom)} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			f := newFixture(t)
+			handler, runs := holding(t, plainTask)
+			w := f.start(pgwork.WorkOptions{}, handler)
+			id := f.add(plainTask.With(0))
+			stale := receive(t, runs)
+			f.exec(`select pgwork.rescue('infinity')`)
+			again := receive(t, runs)
+			f.add(plainTask.With(1))
+			blocker := receive(t, runs)
+
+			// While the settler waits to close the blocker's lease, both outcomes gather.
+			tx := f.begin()
+			_, err := tx.Exec(f.ctx, `select from pgwork.lease where $1 = any (job_ids) for update`, blocker.ID)
+			require.NoError(t, err)
+			blocker.finish(nil)
+			f.awaitSQL(`select exists (select from pg_stat_activity
+				where datname = current_database() and wait_event_type = 'Lock' and query like '%settle%')`)
+			w.awaitStatus("running two", func(s pgwork.Status) bool { return s.Running == 2 })
+			if current == nil {
+				stale.Then(auditTask.With(0))
+			}
+			stale.finish(nil)
+			again.finish(current)
+			w.awaitStatus("running none", func(s pgwork.Status) bool { return s.Running == 0 })
+			require.NoError(t, tx.Rollback(f.ctx))
+
+			f.awaitState(id, map[bool]pgwork.State{true: stateGone, false: pgwork.StateDead}[current == nil])
+			assert.Zero(t, queryOne[int](f, `select count(*) from pgwork.jobs where task = $1`, auditTask.Name))
+		})
+	}
+}
+
 func TestRescueWaitsForAnOpenComplete(t *testing.T) {
 	t.Parallel()
 	for name, commits := range map[string]bool{"that commits": true, "that rolls back": false} {

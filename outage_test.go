@@ -26,6 +26,19 @@ func (w *testWorker) awaitConnected(want bool) {
 	w.awaitStatus("connected, or not", func(s pgwork.Status) bool { return s.Connected == want })
 }
 
+// PostgreSQL raises this while its notification queue is full, and near transaction id wraparound.
+func TestOutcomeIsHeldWhileTheServerIsAtALimit(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	id := f.add(plainTask.With(0))
+	f.exec(`create sequence tries;
+		create function at_limit() returns trigger language plpgsql as
+			$$ begin if nextval('public.tries') < 3 then raise program_limit_exceeded; end if; return old; end $$;
+		create trigger at_limit before delete on pgwork.job for each row execute function at_limit()`)
+	f.start(pgwork.WorkOptions{}, succeeding(plainTask))
+	f.awaitState(id, stateGone)
+}
+
 func TestOutcomeHeldThroughAnOutageIsStored(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)

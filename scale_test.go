@@ -94,7 +94,9 @@ func TestOldSnapshotDoesNotMakeClaimsDearer(t *testing.T) {
 	})).listening()
 	pass := func(jobs int) {
 		want := ran.Load() + int64(jobs)
-		f.addAll(numbered(plainTask, jobs)...)
+		specs := numbered(plainTask, jobs)
+		specs[0] = specs[0].Priority(-1) // with two streams, the claim is a call of its own
+		f.addAll(specs...)
 		eventually(t, "they have run", func() bool { return ran.Load() >= want })
 	}
 	trickle := func() {

@@ -60,7 +60,6 @@ create sequence if not exists job_id;
 create table if not exists job (
   id               bigint primary key,
   due_at           timestamptz not null, -- when it became ready, falls due, or expires
-  run_at           timestamptz not null,
   created_at       timestamptz not null,
   state            job_state not null,
   priority         integer not null default 0,
@@ -73,9 +72,12 @@ create table if not exists job (
   payload          json not null,
   lease            bigint, -- set while a worker holds the job; fences that worker's writes
   verdict          text, -- succeeded, canceled or deleted while held: applied on release
+  removed          boolean, -- by remove_job while held: it gets no further run
+  run_at           timestamptz, -- null for created_at
   lane             text collate "C",
   lane_place       bigint, -- set while queued in its lane; 0 for the job whose turn it is
   key              text collate "C",
+  replaced_by      bigint, -- the successor that took over; see supersede
   max_attempts     integer,
   meta             jsonb,
   tick             timestamptz,
@@ -242,7 +244,7 @@ select j.id,
        j.attempts + (j.lease is not null)::integer as attempt,
        coalesce(j.max_attempts, (select t.max_attempts from task t where t.name = j.task), 25) as max_attempts,
        j.priority,
-       j.run_at,
+       coalesce(j.run_at, j.created_at) as run_at,
        j.payload,
        j.lane,
        nullif(j.group_name, '') as group_name,
@@ -300,18 +302,17 @@ begin
   end if;
 end $$;
 
--- Runs at an application's commit. SET CONSTRAINTS can fire it long before, and taking wake's lock
--- then would silence everyone else.
-create or replace function ring() returns trigger
-language plpgsql security definer set search_path from current as $$
+-- Does what wake does, at an application's commit. SET CONSTRAINTS can fire it long before, and
+-- taking the lock then would silence everyone else. Every enqueue pays for it, so it is one expression.
+create or replace function ring() returns trigger language plpgsql security definer set search_path from current as $$
 declare
   stack text;
 begin
   get diagnostics stack = pg_context;
-  if strpos(stack, e'\n') > 0 or current_query() collate "C" ilike '%set%constraints%immediate%' then
-    perform notify('');
-  else
-    perform wake();
+  if (case when not notifying() then false
+           when strpos(stack, e'\n') > 0 or current_query() collate "C" ilike '%set%constraints%immediate%' then true
+           else try_lock('wake') end) then
+    perform pg_notify(current_schema(), '');
   end if;
   return null;
 end $$;
@@ -410,6 +411,7 @@ create or replace function match_keys(
   now timestamptz, may_replace boolean, out existing boolean[], out replacing text[])
 language plpgsql security definer set search_path from current as $$
 declare
+  fresh_ids bigint[]; -- the jobs whose keys were new
   k record;
   i integer;
   known bigint[];    -- the key's jobs
@@ -425,21 +427,30 @@ declare
 begin
   existing := array_fill(false, array[cardinality(ids)]);
   replacing := array_fill(null::text, array[cardinality(ids)]);
+  with wanted as (
+    select (u.o ->> 'key')::label as key, u.task::label, u.id, u.o -> 'for' as seconds
+    from (select unnest(ids), unnest(tasks), unnest(options)) u (id, task, o)
+    where u.o ? 'key'
+  ), added as (
+    insert into job_key as held (key, task, job_ids, unique_until)
+    select distinct on (1, 2) w.key, w.task, array[w.id], now + w.seconds::float8 * interval '1 second'
+    from wanted w order by 1, 2, w.id
+    on conflict (key, task) do update set job_ids = held.job_ids where false -- only locks
+    returning held.job_ids[1] as id
+  )
+  select array_agg(a.id) into fresh_ids from added a;
+  if cardinality(fresh_ids) = cardinality(ids) then
+    return;
+  end if;
+
   for k in
-    with wanted as (
-      select (u.o ->> 'key')::label as key, u.task::label, array_agg(u.n) as entries, min(u.n) as first
-      from (select unnest(tasks), unnest(options), generate_series(1, cardinality(ids))) u (task, o, n)
+    select * from (
+      select u.o ->> 'key' collate "C" as key, u.task collate "C", array_agg(u.n) as entries,
+             bool_or(u.id in (select unnest(fresh_ids))) as fresh
+      from (select unnest(ids), unnest(tasks), unnest(options), generate_series(1, cardinality(ids))) u (id, task, o, n)
       where u.o ? 'key'
       group by 1, 2
-    ), added as (
-      insert into job_key as held (key, task, job_ids, unique_until)
-      select w.key, w.task, array[ids[w.first]], now + (options[w.first] -> 'for')::float8 * interval '1 second'
-      from wanted w
-      order by 1, 2
-      on conflict (key, task) do update set job_ids = held.job_ids where false -- only locks
-      returning held.job_ids[1] as id
-    )
-    select * from (select w.*, ids[w.first] in (select a.id from added a) as fresh from wanted w offset 0) w
+    ) w
     where not w.fresh or cardinality(w.entries) > 1
   loop
     known := '{}'; until := null; holder := null; slot := null;
@@ -524,7 +535,8 @@ begin
   end loop;
 end $$;
 
--- Overwrites waiting jobs, which the caller has locked. One that stays in its lane keeps its place.
+-- Overwrites waiting jobs, which the caller has locked. One that stays in its lane keeps its
+-- place, unless it is put off.
 create or replace function replace_jobs(
   ids bigint[], places bigint[], tasks text[], payloads json[], options jsonb[], now timestamptz)
 returns void language plpgsql security definer set search_path from current as $$
@@ -543,8 +555,10 @@ begin
       select r.*, old.ctid as tid, old.lane as old_lane, p.lane_place,
              case when r.waits then 'blocked' else waiting_state(r.run_at, r.lane, p.lane_place, now) end as state
       from requested_jobs(ids, places, tasks, payloads, options, now) r,
-           lateral (select o.ctid, o.lane, o.lane_place from job o where o.id = r.id offset 0) old,
-           lateral (select case when r.waits or r.run_at > now or r.lane is null then null
+           lateral (select o.ctid, o.lane, o.lane_place, o.run_at from job o where o.id = r.id offset 0) old,
+           lateral (select case when r.waits or r.lane is null then null
+                                when r.run_at > now then
+                                  case when (r.lane, r.run_at) = (old.lane, old.run_at) then old.lane_place end
                                 when r.lane = old.lane then coalesce(old.lane_place, r.place)
                                 else r.place end) p (lane_place)
       offset 0
@@ -558,7 +572,20 @@ begin
   perform mark(true, lanes => left_lanes);
 end $$;
 
--- The one way in: Go's Enqueue, add_job, Then and schedules all come here. "options" is null when
+-- A shortcut for the commonest call, one job with no options, at two thirds of enqueue's cost.
+create or replace function enqueue_one(task text, payload json) returns bigint
+language plpgsql security definer set search_path from current set plan_cache_mode = force_generic_plan as $$
+declare
+  now timestamptz := clock_timestamp();
+  added bigint;
+begin
+  insert into job (id, due_at, created_at, state, size, rings, task, payload)
+  values (nextval('job_id'), now, now, 'ready', octet_length(payload::text), true, task::label, payload)
+  returning id into added;
+  return added;
+end $$;
+
+-- The way in: Go's Enqueue, add_job, Then and schedules all come here. "options" is null when
 -- no job has any, and "existing" when no job has a key.
 create or replace function enqueue(
   tasks text[], payloads json[], options jsonb[], out ids bigint[], out existing boolean[])
@@ -575,8 +602,8 @@ declare
 begin
   if options is null then
     with added as (
-      insert into job (id, due_at, run_at, created_at, state, size, rings, task, payload)
-      select nextval('job_id'), now, now, now, 'ready', octet_length(u.payload::text), u.n = 1, u.task::label, u.payload
+      insert into job (id, due_at, created_at, state, size, rings, task, payload)
+      select nextval('job_id'), now, now, 'ready', octet_length(u.payload::text), u.n = 1, u.task::label, u.payload
       from (select unnest(tasks), unnest(payloads), generate_series(1, cardinality(tasks))) u (task, payload, n)
       returning id
     )
@@ -674,8 +701,10 @@ declare
   options jsonb := spec_options(
     (identifier, null, queue_name, run_at, max_attempts, job_key, priority, flags)::job_spec, job_key_mode);
 begin
-  return (enqueue(array[identifier], array[coalesce(payload, '{}')],
-                  case when options is not null then array[options] end)).ids[1];
+  if options is null then
+    return enqueue_one(identifier, coalesce(payload, '{}'));
+  end if;
+  return (enqueue(array[identifier], array[coalesce(payload, '{}')], array[options])).ids[1];
 end $$;
 
 create or replace function add_jobs(specs job_spec[], job_key_preserve_run_at boolean default false)
@@ -827,6 +856,10 @@ begin
     ) used on true);
 end $$;
 
+create or replace function governs(allowed jsonb, task text, group_name text) returns boolean language sql immutable as $$
+  select allowed ? ('task:' || task) or allowed ? ('group:' || group_name)
+$$;
+
 -- Cuts the quotas of limited picks to their allowances, and to "room" in all. It grants job by job
 -- in the order "dealt", so that a limit is shared by turns and by age like everything else.
 create or replace function share_allowances(
@@ -904,18 +937,20 @@ end $$;
 
 -- Takes up to its quota from each picked stream, in order, until "total" jobs or "max_bytes" are
 -- reached. Limited jobs, "room" of them at most, get a lease of their own, so that counting them
--- never reads the others. A row with no id tells what a limit did to its pick. A time that is null
--- equals due_at.
+-- never reads the others. Rows come in no order. One with no id tells what a limit did to its pick.
+-- A stream that is null is the only pick's; a null run_at is created_at, and a null created_at is due_at.
 create or replace function claim(
   tasks text[], priorities integer[], groups text[], from_due_ats timestamptz[], from_ids bigint[], quotas integer[],
   worker_id text, lease_for interval, total integer, room integer, max_bytes integer, dealt integer[])
-returns table (pick integer, lease bigint, id bigint, address tid, due_at timestamptz, run_at timestamptz,
-               created_at timestamptz, payload json, details json)
+returns table (task text, priority integer, group_name text, lease bigint, id bigint, address tid,
+               due_at timestamptz, run_at timestamptz, created_at timestamptz, payload json, lane text, details json)
 language plpgsql security definer set search_path from current as $$
 declare
   now timestamptz := clock_timestamp();
-  leases bigint[] := array_fill(nextval('lease_id'), array[cardinality(tasks)]);
+  several boolean := cardinality(tasks) > 1;
+  plain_lease bigint := nextval('lease_id');
   limited_lease bigint;
+  leases bigint[]; -- by pick, if any is limited
   allowed jsonb;
   tids tid[];
   ids bigint[];
@@ -929,16 +964,14 @@ begin
   if allowed is not null then
     limited_lease := nextval('lease_id');
     for i in 1 .. cardinality(tasks) loop
-      if allowed ?| array['task:' || tasks[i], 'group:' || groups[i]] then
-        leases[i] := limited_lease;
-      end if;
+      leases[i] := case when governs(allowed, tasks[i], groups[i]) then limited_lease else plain_lease end;
     end loop;
     quotas := share_allowances(allowed, tasks, groups, quotas, coalesce(dealt, array_fill(1, array[quotas[1]])), room);
     return query
-    select u.pick::integer, null::bigint, null::bigint, null::tid, null::timestamptz, null::timestamptz,
-           null::timestamptz, null::json,
+    select u.task, u.priority, u.group_name, null::bigint, null::bigint, null::tid,
+           null::timestamptz, null::timestamptz, null::timestamptz, null::json, null::text,
            json_build_object('granted', u.quota, 'spent', split_part(s.spent, ':', 1), 'wait', allowed -> s.spent -> 'wait')
-    from unnest(tasks, groups, quotas, leases) with ordinality u (task, group_name, quota, lease, pick),
+    from unnest(tasks, priorities, groups, quotas, leases) u (task, priority, group_name, quota, lease),
          lateral (select case when allowed -> ('task:' || u.task) -> 'left' = '0' then 'task:' || u.task
                               when allowed -> ('group:' || u.group_name) -> 'left' = '0' then 'group:' || u.group_name
                          end) s (spent)
@@ -971,7 +1004,7 @@ begin
   end if;
 
   if limited_lease is null then
-    insert into lease values (leases[1], worker_id, now, clock_timestamp() + lease_for, false, tasks, groups, ids);
+    insert into lease values (plain_lease, worker_id, now, clock_timestamp() + lease_for, false, tasks, groups, ids);
   else
     insert into lease
     select p.lease, worker_id, now, clock_timestamp() + lease_for, false, p.tasks, p.groups, c.ids
@@ -984,13 +1017,14 @@ begin
   end if;
 
   return query
-  update job j set lease = leases[l.pick]
-  from (select unnest(tids), unnest(picks)) l (tid, pick)
-  where j.ctid = l.tid
-  returning l.pick, j.lease, j.id, j.ctid, j.due_at, nullif(j.run_at, j.due_at), nullif(j.created_at, j.due_at), j.payload,
+  update job j
+  set lease = case when allowed is not null and governs(allowed, j.task, j.group_name) then limited_lease else plain_lease end
+  where j.ctid = any (tids)
+  returning case when several then j.task end, case when several then j.priority end, case when several then j.group_name end,
+    j.lease, j.id, j.ctid, j.due_at, nullif(j.run_at, j.created_at), nullif(j.created_at, j.due_at), j.payload, j.lane,
     case when j.attempts > 0 or j.crashes > 0
-           or num_nonnulls(j.lane, j.key, j.max_attempts, j.meta, j.tick, j.parents, j.errors) > 0 then
-      json_build_array(j.attempts, j.crashes, j.lane, j.key, j.max_attempts, j.meta, j.tick,
+           or num_nonnulls(j.key, j.max_attempts, j.meta, j.tick, j.parents, j.errors) > 0 then
+      json_build_array(j.attempts, j.crashes, j.key, j.max_attempts, j.meta, j.tick,
                        j.parents, j.parents_dead, j.parents_canceled, j.errors)
     end;
 
@@ -1134,7 +1168,8 @@ $$;
 
 -- Takes jobs off their leases. An outcome is succeeded, failed (retry after the delay), dead,
 -- snoozed, group_snoozed, returned (never started), interrupted or crashed; a verdict overrides
--- it. Jobs that are locked come back as "pending".
+-- it. The ids of jobs that are locked come back as "pending". "succeeded" and "failed" number the
+-- outcomes from 1, since a stale run and the current one may both be among them.
 create or replace function release(
   ids bigint[], leases bigint[], outcomes text[], delays interval[], keeps interval[], messages text[], results json[],
   out pending bigint[], out succeeded bigint[], out failed bigint[], out marked boolean, out requeued boolean)
@@ -1151,19 +1186,21 @@ begin
   with locked as (
     select u.*, j.*, e.ending, e.ending = 'deleted' or (e.ending = 'succeeded' and u.keep = '0') as goes,
            e.ending in ('succeeded', 'dead', 'canceled', 'deleted') as ends
-    from unnest(ids, leases, outcomes, delays, keeps, messages, results) u (id, lease, outcome, delay, keep, message, result),
-    lateral (select j.ctid as tid, j.verdict, j.crashes, j.attempts, j.max_attempts, j.task, j.lane, j.key
+    from unnest(ids, leases, outcomes, delays, keeps, messages, results)
+         with ordinality u (id, lease, outcome, delay, keep, message, result, n),
+    lateral (select j.ctid as tid, j.verdict, j.removed, j.crashes, j.attempts, j.max_attempts, j.task, j.lane, j.key
              from job j where j.id = u.id and j.lease = u.lease for update skip locked) j,
     lateral (select case when j.verdict is not null then j.verdict
                          when u.outcome = 'crashed' and j.crashes >= 7 then 'dead'
-                         when u.outcome = 'failed' and j.attempts + 1 >= j.max_attempts then 'dead'
+                         when u.outcome = 'failed' and (j.removed or j.attempts + 1 >= j.max_attempts) then 'dead'
+                         when j.removed and u.outcome not in ('succeeded', 'dead') then 'canceled'
                          else u.outcome end) e (ending)
   ), dropped as (
     delete from job j using locked l where j.ctid = l.tid and l.goes
     returning l.*
   ), changed as (
     update job j
-    set lease = null, verdict = null,
+    set lease = null, verdict = null, removed = null,
         state = case when l.ends then l.ending::job_state when l.delay > '0' then 'scheduled' else 'ready' end,
         due_at = case when l.ending = 'succeeded' then now + l.keep
                       when l.ends then 'infinity'
@@ -1184,8 +1221,8 @@ begin
     from locked l where j.ctid = l.tid and not l.goes
     returning l.*
   )
-  select array_agg(r.id), array_agg(r.id) filter (where r.goes), array_agg(r.id) filter (where r.ending = 'succeeded'),
-         array_agg(r.id) filter (where r.ending in ('failed', 'dead')),
+  select array_agg(r.id), array_agg(r.id) filter (where r.goes), array_agg(r.n) filter (where r.ending = 'succeeded'),
+         array_agg(r.n) filter (where r.ending in ('failed', 'dead')),
          array_agg(r.lane) filter (where r.ends and r.lane is not null),
          array_agg(r.key) filter (where r.ends and r.key is not null),
          array_agg(r.task) filter (where r.ends and r.key is not null), coalesce(bool_or(not r.ends), false),
@@ -1226,27 +1263,27 @@ end $$;
 
 -- Deletes plain successes, found where their claim left them. A row that has moved, or that anyone
 -- else has locked since (xmax), is passed over; the timeout covers a lock taken at the last instant.
-create or replace function delete_done(
-  ids bigint[], addresses tid[], leases bigint[],
-  out deleted bigint[], out lanes text[], out keys text[], out key_tasks text[])
-language plpgsql set lock_timeout = '10ms' as $$
+-- Returns the jobs that remain, or null.
+create or replace function delete_done(ids bigint[], addresses tid[], leases bigint[])
+returns bigint[] language plpgsql set lock_timeout = '10ms' as $$
+declare
+  deleted integer;
 begin
-  with gone as (
-    delete from job j
-    where j.ctid = any (addresses) and (j.xmax = j.xmin or j.xmax = 0) and j.lease = any (leases) and j.verdict is null
-      and (j.id in (select unnest(ids))) is true
-    returning j.id, j.lane, j.key, j.task
-  )
-  select array_agg(g.id), array_agg(g.lane) filter (where g.lane is not null),
-         array_agg(g.key) filter (where g.key is not null), array_agg(g.task) filter (where g.key is not null)
-  into deleted, lanes, keys, key_tasks from gone g;
+  delete from job j
+  where j.ctid = any (addresses) and (j.xmax = j.xmin or j.xmax = 0) and j.lease = any (leases) and j.verdict is null
+    and (j.id in (select unnest(ids))) is true;
+  get diagnostics deleted = row_count;
+  if deleted = cardinality(ids) then
+    return null;
+  end if;
+  return (select array_agg(j.id) from job j where j.id = any (ids));
 end $$;
 
--- Stores a worker's outcomes. "done" are as for delete_done, and the rest
--- as for release, with the jobs that follow from them. "closing" are the leases that this empties.
--- "stirred" says that there may be new work.
+-- Stores a worker's outcomes. "done" are as for delete_done, with the lanes and keys that they leave,
+-- and the rest as for release, with the jobs that follow from them, by number. "closing" are the
+-- leases that this empties. "stirred" says that there may be new work.
 create or replace function settle(
-  done bigint[], done_addresses tid[], done_leases bigint[],
+  done bigint[], done_addresses tid[], done_leases bigint[], done_lanes text[], done_keys text[], done_key_tasks text[],
   ids bigint[], leases bigint[], outcomes text[], delays interval[], keeps interval[], messages text[], results json[],
   then_owners bigint[], then_tasks text[], then_payloads json[], then_options jsonb[], closing bigint[],
   out pending bigint[], out failed bigint[], out stirred boolean)
@@ -1254,16 +1291,15 @@ language plpgsql security definer set search_path from current as $$
 declare
   now timestamptz := clock_timestamp();
   marked boolean := false;
-  r record;
   rest record;
 begin
   stirred := false;
   if cardinality(done) > 0 then
-    r := delete_done(done, done_addresses, done_leases);
-    if cardinality(r.deleted) is distinct from cardinality(done) then
-      pending := array(select unnest(done) except select unnest(r.deleted));
+    pending := delete_done(done, done_addresses, done_leases);
+    if pending is not null then
+      done := array(select unnest(done) except select unnest(pending));
     end if;
-    marked := aftermath(false, r.deleted, r.deleted, r.lanes, r.keys, r.key_tasks);
+    marked := aftermath(false, done, done, done_lanes, done_keys, done_key_tasks);
   end if;
 
   if cardinality(ids) > 0 then
@@ -1399,7 +1435,7 @@ declare
     order by j.id for update);
   waiting bigint[] := array(select j.id from job j where j.id = any (ids) and j.lease is null);
 begin
-  update job j set max_attempts = j.attempts + 1 where j.id = any (ids) and j.lease is not null;
+  update job j set removed = true where j.id = any (ids) and j.lease is not null;
   if delete_jobs(waiting) < cardinality(waiting) then
     perform cancel_jobs(waiting);
   end if;
@@ -1407,7 +1443,7 @@ begin
 end $$;
 
 -- Runs dead, canceled and backing-off jobs now, with fresh attempts. A finished job rejoins its
--- lane at the back, and is passed over if its key has gone to another job.
+-- lane at the back, and is passed over if its key or its work has gone to another job.
 create or replace function retry_jobs(ids bigint[])
 returns integer language plpgsql security definer set search_path from current as $$
 declare
@@ -1420,6 +1456,7 @@ begin
   for keyed in
     select j.id, j.key, j.task, row_number() over (partition by j.key, j.task order by j.id desc) = 1 as newest
     from job j where j.id = any (ids) and j.key is not null and j.state::text in ('dead', 'canceled')
+      and (j.replaced_by is null or blocks_a_job(j.id))
     order by j.key, j.task
   loop
     if keyed.newest then
@@ -1445,7 +1482,7 @@ begin
     update job j
     set state = case when t.waits then 'blocked' else waiting_state(now, j.lane, j.lane_place, now) end,
         lane_place = case when j.lane is not null and not t.waits then coalesce(j.lane_place, nextval('job_id')) end,
-        run_at = now, due_at = now, attempts = 0, crashes = 0, finished_at = null
+        run_at = now, due_at = now, attempts = 0, crashes = 0, finished_at = null, replaced_by = null
     from (select u.tid, (select true from job c, lateral (select from edge e where e.child = c.id limit 1) e
                          where c.ctid = u.tid) is not null as waits
           from unnest(tids) u (tid) offset 0) t
@@ -1499,6 +1536,28 @@ begin
   return promoted;
 end $$;
 
+-- Whether a job's children can wait for its successor instead. They can't if that has other
+-- parents, since it may be waiting for one of them.
+create or replace function can_hand_over(older_id bigint, newer_id bigint) returns boolean language sql stable as $$
+  select not exists (
+    select from edge e where e.child = newer_id and (e.parent <> older_id or e.kind like 'after%') offset 0)
+$$;
+
+-- Moves a job's children to its successor. Returns false, having moved none, if one is locked.
+create or replace function hand_over(older_id bigint, newer_id bigint) returns boolean language plpgsql as $$
+declare
+  children bigint[] := array(select e.child from edge e where e.parent = older_id and e.kind like 'after%');
+begin
+  if (select count(*) from job j where j.id = any (children))
+     > (select count(*) from (select from job j where j.id = any (children) for no key update skip locked) l) then
+    return false;
+  end if;
+  with moved as (
+    delete from edge e where e.parent = older_id and (e.child in (select unnest(children))) is true returning e.child, e.kind)
+  insert into edge select newer_id, m.child, m.kind from moved m on conflict do nothing;
+  return true;
+end $$;
+
 -- A key's successor takes over from a job that is neither running nor finished, and inherits its
 -- children. Where it can't, both run. Returns false if any of them is locked.
 create or replace function supersede(older_id bigint, newer_id bigint, appends boolean) returns boolean language plpgsql as $$
@@ -1506,38 +1565,25 @@ declare
   older job;
   newer job;
   joined json;
-  children bigint[];
 begin
   if (select count(*) from (select from job j where j.id in (older_id, newer_id) for no key update skip locked) l) < 2 then
     return false;
   end if;
   select * into older from job j where j.id = older_id and j.lease is null and j.finished_at is null;
   select * into newer from job j where j.id = newer_id and j.finished_at is null;
-  if older.id is null or newer.id is null
+  joined := case when appends then append_payload(older.payload, newer.payload) end;
+  if older.id is null or newer.id is null or octet_length(joined::text) > 16 * 1024 * 1024
      or exists (select from edge e where e.child = older_id and e.kind like 'after%') -- its parents still count
-     or (blocks_a_job(older_id) -- and the successor may be waiting for one of those children
-         and exists (select from edge e where e.child = newer_id and e.parent <> older_id)) then
+     or (blocks_a_job(older_id) and not can_hand_over(older_id, newer_id)) then
     return true;
-  end if;
-  children := array(select e.child from edge e where e.parent = older_id and e.kind like 'after%');
-  if (select count(*) from job j where j.id = any (children))
-     > (select count(*) from (select from job j where j.id = any (children) for no key update skip locked) l) then
+  elsif not hand_over(older_id, newer_id) then
     return false;
   end if;
-  if appends then
-    joined := append_payload(older.payload, newer.payload);
-    if octet_length(joined::text) > 16 * 1024 * 1024 then
-      return true;
-    end if;
-    update job j set payload = joined, size = octet_length(joined::text) where j.id = newer_id;
-  end if;
-  with moved as (
-    delete from edge e where e.parent = older_id and (e.child in (select unnest(children))) is true returning e.child, e.kind)
-  insert into edge select newer_id, m.child, m.kind from moved m on conflict do nothing;
+  update job j set payload = joined, size = octet_length(joined::text) where j.id = newer_id and appends;
   perform cancel_jobs(array[older_id]);
   update job j
   set errors = with_error(j.errors, j.attempts, format('replaced by job %s, which has the same key', newer_id)),
-      due_at = clock_timestamp() + interval '1 day'
+      replaced_by = newer_id, due_at = clock_timestamp() + interval '1 day'
   where j.id = older_id;
   return true;
 end $$;
@@ -1567,20 +1613,38 @@ declare
   endings text[];
   children bigint[];
   stuck bigint[];
+  waiting bigint[]; -- parents whose own end will leave a marker
+  present bigint[]; -- the others that exist
+  replaced record;
 begin
+  select array_agg(p.id) filter (where p.waits), array_agg(p.id) filter (where not p.waits) into waiting, present
+  from (select j.id, num_nonnulls(j.lease, j.finished_at, j.key) = 0 as waits from job j where j.id = any (parent_ids)) p;
+  if waiting is not null then
+    parent_ids := array(select p.id from unnest(parent_ids) p (id) where p.id not in (select unnest(waiting)));
+  end if;
+
   -- A settle under way may have missed these edges, and would be missed here in turn.
   again := array(
-    select j.id from job j where j.id = any (parent_ids) and j.lease is not null
+    select j.id from job j where j.id = any (present) and j.lease is not null
     except
-    select * from (select j.id from job j where j.id = any (parent_ids) and j.lease is not null for key share skip locked) l);
+    select * from (select j.id from job j where j.id = any (present) and j.lease is not null for key share skip locked) l);
 
-  again := again || supersede_all(parent_ids);
+  again := again || supersede_all(present);
+  for replaced in -- these have children that came after the takeover
+    select j.id, j.replaced_by from job j
+    where j.id = any (present)
+      and case when j.replaced_by is not null then blocks_a_job(j.id) and can_hand_over(j.id, j.replaced_by) end
+  loop
+    again := again || case when hand_over(replaced.id, replaced.replaced_by) then replaced.replaced_by else replaced.id end;
+    parent_ids := array_remove(parent_ids, replaced.id);
+  end loop;
 
   select array_agg(x.tid), array_agg(x.parent), array_agg(x.child), array_agg(x.ending)
   into edges, edge_parents, edge_children, endings
   from (
     select e.tid, p.id as parent, e.child, case when e.kind = 'after_finished' then p.ending end as ending
-    from (select u.id, coalesce((select j.state::text from job j where j.id = u.id), 'succeeded') as ending
+    from (select u.id, coalesce(case when u.id in (select unnest(present)) then
+                   (select j.state::text from job j where j.id = u.id) end, 'succeeded') as ending
           from unnest(parent_ids) u (id) offset 0) p,
     lateral (select e.ctid as tid, e.child, e.kind from edge e
              where e.parent = p.id and (p.ending = 'succeeded' or e.kind <> 'after') offset 0) e
@@ -1868,8 +1932,8 @@ begin
   loop
     execute format('revoke all on function %s from public', entry);
     -- The way in only inserts, and every setting costs it time.
-    if entry::text !~ '^(enqueue|add_jobs?|ring|notify)[(]' then
-      execute format('alter function %s set plan_cache_mode = force_generic_plan set jit = off
+    if entry::text !~ '^(enqueue|enqueue_one|add_jobs?|notify|ring)[(]' then
+      execute format('alter function %s set plan_cache_mode = force_generic_plan set jit = off set work_mem = 32768
         set enable_seqscan = off set enable_bitmapscan = off set enable_hashjoin = off
         set enable_mergejoin = off set enable_memoize = off set max_parallel_workers_per_gather = 0', entry);
     end if;

@@ -36,6 +36,31 @@ type options struct {
 	For         *float64          `json:"for,omitempty"`
 	Parents     map[int64]string  `json:"parents,omitempty"`
 	Tick        time.Time         `json:"tick,omitzero"`
+
+	newMeta *metaEntry // joins Meta when encoded: copying the map for each entry would be quadratic
+}
+
+type metaEntry struct {
+	key, value string
+	earlier    *metaEntry
+}
+
+// withMeta returns the options with all their metadata in Meta.
+func (o *options) withMeta() *options {
+	if o.newMeta == nil {
+		return o
+	}
+	var entries []*metaEntry
+	for e := o.newMeta; e != nil; e = e.earlier {
+		entries = append(entries, e)
+	}
+	merged := *o
+	merged.Meta = map[string]string{}
+	maps.Copy(merged.Meta, o.Meta)
+	for _, e := range slices.Backward(entries) {
+		merged.Meta[e.key] = e.value
+	}
+	return &merged
 }
 
 func (s Spec) with(change func(*options)) Spec {
@@ -72,11 +97,7 @@ func (s Spec) MaxAttempts(n int) Spec { return s.with(func(o *options) { o.MaxAt
 
 // Meta attaches a string to the job, for middleware and for finding it. All of them may take 64 KiB.
 func (s Spec) Meta(key, value string) Spec {
-	return s.with(func(o *options) {
-		meta := map[string]string{}
-		maps.Copy(meta, o.Meta)
-		meta[key], o.Meta = value, meta
-	})
+	return s.with(func(o *options) { o.newMeta = &metaEntry{key, value, o.newMeta} })
 }
 
 func (s Spec) keyed(key, mode string, window *float64) Spec {
@@ -135,10 +156,11 @@ func (s Spec) encode() (engine.NewJob, error) {
 	if err := cmp.Or(checkName("task name", s.task), s.err); err != nil || s.options == nil {
 		return job, err
 	}
-	if err := s.options.check(); err != nil {
+	o := s.options.withMeta()
+	if err := o.check(); err != nil {
 		return job, err
 	}
-	text, err := json.Marshal(s.options)
+	text, err := json.Marshal(o)
 	if job.Options = string(text); strings.Contains(job.Options, `\u202`) {
 		job.Options = lineSeparators.Replace(job.Options)
 	}

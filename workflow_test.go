@@ -230,6 +230,24 @@ func TestAfterFollowsTheSuccessorThatTakesOver(t *testing.T) {
 	f.awaitNoLeftovers()
 }
 
+func TestAfterAReplacedParentWaitsForItsSuccessor(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	runs := f.holdRuns(taskA)
+	f.add(taskA.With(1).Debounce("k"))
+	first := f.nextRun(runs, 1)
+	f.add(taskA.With(2).Debounce("k"))
+	first.finish(errAttempt)
+	second := f.nextRun(runs, 2)
+	after, afterFinished := f.add(taskA.With(3).After(first.ID)), f.add(taskA.With(3).AfterFinished(first.ID))
+	f.requireBlocked(after, afterFinished)
+	second.finish(nil)
+	f.nextRun(runs, 3).finish(nil)
+	f.nextRun(runs, 3).finish(nil)
+	f.awaitNoLeftovers()
+	require.False(t, f.revive(first.ID), "its successor has done its work")
+}
+
 func TestAfterATakeoverDoesNotWaitForALockedChild(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
@@ -290,6 +308,21 @@ func TestThenEnqueuesOnlyOnSuccess(t *testing.T) {
 		f.awaitSQL(`select not exists (select from pgwork.lease)`)
 		assert.Equal(t, c.follows, queryOne[int](f, `select count(*) from pgwork.jobs where group_name = $1`, name), name)
 	}
+}
+
+func TestThenOutlastsAStatementTimeout(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	id := f.add(taskA.With(0))
+	f.exec(`create function slowly() returns trigger language plpgsql as 'begin perform pg_sleep(2.5); return null; end';
+		create trigger slowly after insert on pgwork.job execute function slowly()`)
+	hasty := openFixture(t, f.url, pgwork.Options{}, func(c *pgxpool.Config) { c.ConnConfig.RuntimeParams["statement_timeout"] = "2s" })
+	hasty.start(pgwork.WorkOptions{}, taskA.Handler(func(_ context.Context, job *pgwork.Job[int]) error {
+		job.Then(taskB.With(1))
+		return nil
+	}))
+	f.awaitState(id, stateGone)
+	require.Equal(t, 1, f.jobsInView())
 }
 
 func TestThenCanReuseTheJobsOwnKey(t *testing.T) {

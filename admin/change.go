@@ -18,8 +18,8 @@ func (c *Client) WithProgress(fn func(jobs int64)) *Client {
 }
 
 // Retry runs the filter's dead, canceled and backing-off jobs now, with fresh attempts, and returns
-// how many. It passes over other jobs, and over one whose key has gone to another job. A finished job
-// rejoins its lane at the back.
+// how many. It passes over other jobs, and over one whose key or work has gone to another job. A
+// finished job rejoins its lane at the back.
 //
 // Retry, Cancel and Delete refuse a Filter with no condition. They commit a batch at a time, so what
 // they count stays changed even if they return an error. A job is changed only if it still matches

@@ -15,7 +15,7 @@ func (q *Queue) Advance(t testing.TB, d time.Duration) {
 	}
 	_, err := q.Pool().Exec(t.Context(), q.sql(`
 		with passed (d) as (select $1::bigint * interval '1 microsecond'),
-		jobs as (update pgwork.job set run_at = run_at - d, due_at = due_at - d from passed
+		jobs as (update pgwork.job set run_at = coalesce(run_at, created_at) - d, due_at = due_at - d from passed
 		         where finished_at is null and lease is null),
 		keys as (update pgwork.job_key set unique_until = unique_until - d from passed where unique_until is not null),
 		holds as (update pgwork.hold set until = until - d from passed where isfinite(until)),

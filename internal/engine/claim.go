@@ -63,11 +63,11 @@ func (c *claimer) run(ctx, lasting context.Context) {
 		idle := c.UntilIdle && c.held == 0 && time.Now().After(c.postponedUntil)
 		c.mu.Unlock()
 		var busy bool
-		if c.try(lasting, func(ctx context.Context) (err error) {
+		if c.try(lasting, c.callTime(), func(ctx context.Context) (err error) {
 			busy, err = c.round(ctx, idle)
 			return err
 		}) != nil {
-			c.stirred = true
+			c.stirred, c.maxJobs = true, 1 // a claim may have been too much for the network
 			Sleep(ctx, RetryDelay(failures))
 			failures++
 			continue
@@ -92,17 +92,20 @@ func (c *claimer) heldBriefly() bool {
 // round looks, tends and claims once. It reports whether there was anything to do.
 func (c *claimer) round(ctx context.Context, mustLookFully bool) (busy bool, err error) {
 	c.contended = false
-	c.readNews()
-	outlook, err := c.look(ctx, mustLookFully || c.mustLookFully)
+	want, in := c.readNews()
+	sentAt := time.Now()
+	outlook, err := c.look(ctx, mustLookFully || c.mustLookFully, want)
 	if err != nil {
 		return false, err
 	}
 	c.mustLookFully = false
-	if c.stirred, err = c.tend(ctx, outlook); err != nil {
-		return false, err
+	taken := outlook.Taken != nil &&
+		c.receive(c.streams.planOnly(want, c.maxJobs), []Yield{*outlook.Taken}, sentAt, in)
+	if c.stirred, err = c.tend(ctx, outlook); err != nil || taken {
+		return taken, err
 	}
 	if c.stirred { // what has just become ready may be the most urgent
-		if _, err := c.look(ctx, false); err != nil {
+		if _, err := c.look(ctx, false, demand{}); err != nil {
 			return false, err
 		}
 		c.stirred = true
@@ -124,7 +127,7 @@ func (c *claimer) readNews() (want demand, in epoch) {
 	c.mu.Lock()
 	want, in = c.demand(now), c.epoch
 	n := c.news
-	c.news = news{nudgeAtSlots: float64(c.appetite.ahead(c.Concurrency)) / 2}
+	c.news = news{nudgeAtSlots: float64(c.appetite.ahead(c.Concurrency))/2 + c.appetite.lead(c.Concurrency)}
 	c.mu.Unlock()
 
 	if n.limitsChanged {
@@ -169,16 +172,20 @@ func (c *claimer) claim(ctx context.Context) (claimed, tried bool, err error) {
 	sentAt := time.Now()
 	if claim := p.claim(); len(claim.Picks) > 0 {
 		if yields, err = c.Store.Claim(ctx, claim); err != nil {
-			c.maxJobs = 1 // it may have been too much for the network
 			return false, false, err
 		}
 	}
+	return c.receive(p, yields, sentAt, in), true, nil
+}
+
+// receive starts what a claim yielded, and reports whether there was anything.
+func (c *claimer) receive(p *plan, yields []Yield, sentAt time.Time, in epoch) bool {
 	jobs := c.harvest(p, yields)
-	if claimed = len(jobs) > 0; claimed {
+	if len(jobs) > 0 {
 		c.dispatch(jobs, sentAt, in)
 		c.startEcho() // a stream may have seemed empty only because a row was locked
 	}
-	return claimed, true, nil
+	return len(jobs) > 0
 }
 
 func (c *claimer) plan(want demand) *plan {

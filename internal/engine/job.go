@@ -17,6 +17,8 @@ type Task struct {
 	Run func(ctx context.Context, jobs []*Job)
 }
 
+func (t *Task) batched() bool { return t.BatchSize > 1 }
+
 // Stream names the ready jobs of one task, priority and group, which run oldest first.
 type Stream struct {
 	Task     string
@@ -30,7 +32,8 @@ type Position struct {
 	ID    int64
 }
 
-func (p Position) compare(q Position) int {
+// Compare orders positions, oldest first.
+func (p Position) Compare(q Position) int {
 	return cmp.Or(p.DueAt.Compare(q.DueAt), cmp.Compare(p.ID, q.ID))
 }
 
@@ -145,12 +148,16 @@ type NewJob struct {
 	Task, Payload, Options string
 }
 
+// rowBytes is what a job's row takes beside its payload and options.
+const rowBytes = 100
+
+// bytes is about how much storing the outcome writes.
 func (o *Outcome) bytes() (n int) {
 	if o.Report == nil {
 		return 0
 	}
 	for _, j := range o.Report.Then {
-		n += len(j.Payload) + len(j.Options)
+		n += rowBytes + len(j.Payload) + len(j.Options)
 	}
 	return n + len(o.Report.Error) + len(o.Report.Result)
 }

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"slices"
 	"time"
 )
 
@@ -20,8 +21,8 @@ func (p *pace) charge(now time.Time, cost time.Duration) {
 
 // look finds out what there is to do. A full look reads from the start of every index, and so finds
 // whatever landed behind a cursor. When the pace forbids one, it looks only for urgent streams and
-// leaves the rest to the cursors.
-func (c *claimer) look(ctx context.Context, mustBeFull bool) (Outlook, error) {
+// leaves the rest to the cursors. A worker that knows of no work may get what it wants at once.
+func (c *claimer) look(ctx context.Context, mustBeFull bool, want demand) (Outlook, error) {
 	now := time.Now()
 	full := mustBeFull || c.fullPace.allows(now)
 	survey := c.streams.survey(full, now)
@@ -32,6 +33,8 @@ func (c *claimer) look(ctx context.Context, mustBeFull bool) (Outlook, error) {
 	}
 	if !full {
 		survey.Floor = c.floor
+	} else if want.slots > 0 && c.streams.empty() && !slices.ContainsFunc(c.Tasks, (*Task).batched) {
+		survey.Take = &Claim{Total: min(want.slots, c.maxJobs), Room: want.room, MaxBytes: maxClaimBytes}
 	}
 	outlook, err := c.Store.Look(ctx, survey)
 	if err != nil {

@@ -51,6 +51,13 @@ func (d *directory) plan(want demand, maxJobs int, now time.Time) *plan {
 	return p
 }
 
+// planOnly stands for a claim that has already been made, on the directory's only stream.
+func (d *directory) planOnly(want demand, maxJobs int) *plan {
+	t := d.turns[0]
+	only := candidate{stream: t.streams[0], turn: t, more: true, quota: min(want.slots, maxJobs)}
+	return &plan{demand: want, maxJobs: maxJobs, turns: []*turn{t}, candidates: []candidate{only}}
+}
+
 // most is how many jobs a candidate could fill the demand with.
 func (p *plan) most(c *candidate) int {
 	slots := p.slots
@@ -144,7 +151,7 @@ func oldestFirst(turn []candidate, first int) (hand []int, all bool) {
 		}
 	}
 	if len(turn) > 1 {
-		slices.SortFunc(cards, func(a, b card) int { return a.compare(b.Position) })
+		slices.SortFunc(cards, func(a, b card) int { return a.Compare(b.Position) })
 	}
 	for _, c := range cards {
 		if hand = append(hand, c.candidate); c.last {

@@ -26,6 +26,7 @@ type queue struct {
 // add puts limited jobs in front: a limit counts them from their claim, so they must not wait.
 func (q *queue) add(jobs []*Job) {
 	var limited []*Job
+	q.jobs = slices.Grow(q.jobs, len(jobs))
 	for _, job := range jobs {
 		q.count(job, 1)
 		if job.limited {
@@ -58,7 +59,7 @@ func (q *queue) take(batch []*Job, alone *Job) []*Job {
 	first := q.jobs[0]
 	q.jobs[0], q.jobs = nil, q.jobs[1:]
 	batch = append(batch, first)
-	if first.task.BatchSize > 1 && first != alone {
+	if first.task.batched() && first != alone {
 		q.jobs = slices.DeleteFunc(q.jobs, func(job *Job) bool {
 			joins := len(batch) < first.task.BatchSize && job.task == first.task && job != alone
 			if joins {
@@ -80,7 +81,8 @@ func (q *queue) take(batch []*Job, alone *Job) []*Job {
 type appetite struct {
 	runs      float64
 	busy      time.Duration
-	busySince time.Time // zero while nothing runs
+	busySince time.Time     // zero while nothing runs
+	claimTime time.Duration // what the last claim took
 }
 
 func (a *appetite) tally(now time.Time, running bool) {
@@ -102,11 +104,22 @@ func (a *appetite) forget() { a.runs, a.busy = 0, 0 }
 // ahead is how many runs the worker will start within aheadWindow, or 0 if a slot takes longer
 // than that to come free. It grows with the evidence, and never leaps.
 func (a *appetite) ahead(concurrency int) int {
-	ahead := int(min(a.runs*float64(aheadWindow)/float64(max(a.busy, 1)), 2*a.runs, MaxClaim))
-	if ahead < concurrency {
+	if ahead := int(min(a.within(aheadWindow), MaxClaim)); ahead >= concurrency {
+		return ahead
+	}
+	return 0
+}
+
+func (a *appetite) within(d time.Duration) float64 {
+	return min(a.runs*float64(d)/float64(max(a.busy, 1)), 2*a.runs)
+}
+
+// lead is how many queued runs will have started by the time that a claim sent now is back.
+func (a *appetite) lead(concurrency int) float64 {
+	if a.ahead(concurrency) == 0 {
 		return 0
 	}
-	return ahead
+	return a.within(min(a.claimTime, aheadWindow))
 }
 
 // demand is what a worker can take, in runs.
@@ -120,11 +133,12 @@ func (e *Engine) demand(now time.Time) demand {
 	e.appetite.tally(now, len(e.runs) > 0)
 	ahead := e.appetite.ahead(e.Concurrency)
 	free := e.Concurrency - len(e.runs)
-	backedUp := len(e.outcomes) > 2*MaxClaim || e.queue.bytes >= maxClaimBytes || len(e.queue.jobs) >= MaxClaim
-	if e.stopping || backedUp || e.returning > 0 || e.queue.slots > float64(ahead)/2 || (e.suspect != nil && e.suspect.onLastTrial()) {
+	backedUp := len(e.outcomes) > 2*MaxClaim || e.queue.bytes >= maxClaimBytes || len(e.queue.jobs) > MaxClaim
+	queued := max(e.queue.slots-e.appetite.lead(e.Concurrency), 0)
+	if e.stopping || backedUp || e.returning > 0 || queued > float64(ahead)/2 || (e.suspect != nil && e.suspect.onLastTrial()) {
 		return demand{}
 	}
-	d := demand{slots: free + ahead - int(e.queue.slots), room: free}
+	d := demand{slots: free + ahead - int(queued), room: free}
 	if e.queue.slots > e.queue.limited+0.5 {
 		// No slot will be seen free while quick jobs fill them, but a limited job gets the next one.
 		d.room = max(e.Concurrency-int(e.queue.limited), 0)

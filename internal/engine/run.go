@@ -39,6 +39,7 @@ func (e *Engine) dispatch(jobs []*Job, sentAt time.Time, sentIn epoch) {
 	defer e.mu.Unlock()
 	now := time.Now()
 	e.held += len(jobs)
+	e.appetite.claimTime = now.Sub(sentAt)
 	admitted := jobs[:0]
 	for _, job := range jobs {
 		e.joinLease(job, sentAt, now)
@@ -138,7 +139,7 @@ func (e *Engine) openTrial(r *run) bool {
 		}
 	}
 	accused := false
-	_ = e.try(r.ctx, func(ctx context.Context) (err error) { // without it the job simply goes back
+	_ = e.try(r.ctx, e.callTime(), func(ctx context.Context) (err error) { // without it the job simply goes back
 		accused, err = e.Store.Accuse(ctx, job)
 		return err
 	})

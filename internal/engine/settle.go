@@ -35,25 +35,30 @@ func (e *Engine) settle(ctx context.Context) {
 			continue
 		}
 		var settled Settled
-		if !e.persist(ctx, func(ctx context.Context) (err error) {
+		if !e.persistFor(ctx, e.callTime()+timeToStore(batch), func(ctx context.Context) (err error) {
 			settled, err = e.Store.Settle(ctx, batch, e.prepare(batch))
 			return err
 		}) {
 			return
 		}
-		failed := setOf(settled.Failed)
-		for _, job := range batch {
-			if failed[job.ID] {
-				e.logFailure(job)
-			}
+		for _, job := range settled.Failed {
+			e.logFailure(job)
 		}
-		pending = append(pending, e.release(batch, settled, failed)...)
+		pending = append(pending, e.release(batch, settled)...)
 		if len(pending) == 0 {
 			retries = 0
 		} else if retry == nil {
 			retry = time.After(RetryDelay(retries))
 		}
 	}
+}
+
+// timeToStore allows a batch 10 s for each MB, so that a large one doesn't time out for ever.
+func timeToStore(batch []*Job) (d time.Duration) {
+	for _, job := range batch {
+		d += time.Duration(job.Outcome.bytes()) * 10 * time.Microsecond
+	}
+	return d
 }
 
 func (e *Engine) linger() {
@@ -80,7 +85,7 @@ func (e *Engine) takeOutcomes() []*Job {
 		bytes += e.outcomes[n].Outcome.bytes()
 	}
 	batch := e.outcomes[:n:n]
-	if e.outcomes = append([]*Job(nil), e.outcomes[n:]...); len(e.outcomes) > 0 {
+	if e.outcomes = append(make([]*Job, 0, n), e.outcomes[n:]...); len(e.outcomes) > 0 {
 		e.ended.raise()
 	}
 	return batch
@@ -106,8 +111,8 @@ func (e *Engine) prepare(batch []*Job) (closing []int64) {
 }
 
 // release lets go of the jobs whose outcomes were stored, and returns the rest.
-func (e *Engine) release(batch []*Job, settled Settled, failed map[int64]bool) (pending []*Job) {
-	unsettled := setOf(settled.Pending)
+func (e *Engine) release(batch []*Job, settled Settled) (pending []*Job) {
+	unsettled, failed := setOf(settled.Pending), setOf(settled.Failed)
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	var activity *Activity
@@ -133,7 +138,7 @@ func (e *Engine) release(batch []*Job, settled Settled, failed map[int64]bool) (
 			activity = e.activityOf(job.Task)
 		}
 		switch o := &job.Outcome; {
-		case failed[job.ID]:
+		case failed[job]:
 			activity.Failed++
 		case o.Ending == Succeeded || o.Completed:
 			activity.Succeeded++
@@ -179,10 +184,10 @@ func (e *Engine) takeActivity() (all []Activity) {
 	return all
 }
 
-func setOf(ids []int64) map[int64]bool {
-	set := make(map[int64]bool, len(ids))
-	for _, id := range ids {
-		set[id] = true
+func setOf[T comparable](items []T) map[T]bool {
+	set := make(map[T]bool, len(items))
+	for _, item := range items {
+		set[item] = true
 	}
 	return set
 }

@@ -48,6 +48,9 @@ type Survey struct {
 	Page  int
 	// Floor hides upkeep that fell due earlier, and with it the dead rows of past upkeep.
 	Floor time.Time
+	// Take spares an idle worker a round trip: if the survey finds just one stream, and no upkeep is
+	// due, the store may go on to claim from it. The pick is left for it to fill in.
+	Take *Claim
 }
 
 // Outlook answers a [Survey]. A zero due time is never.
@@ -58,6 +61,8 @@ type Outlook struct {
 	Now                            time.Time
 	// Cost is the time that the server spent.
 	Cost time.Duration
+	// Taken is what [Survey.Take] yielded, or nil.
+	Taken *Yield
 }
 
 // Head is a stream's first free job.
@@ -105,7 +110,7 @@ type Settled struct {
 	// Pending jobs were not stored, and should be sent again as [Outcome.Indirect].
 	Pending []int64
 	// Failed jobs were stored as failed or dead: no Complete or cancellation overruled that.
-	Failed []int64
+	Failed []*Job
 	// Stirred says that there may be new work.
 	Stirred bool
 }

@@ -63,6 +63,8 @@ func newDirectory(tasks map[string]*Task) *directory {
 	}
 }
 
+func (d *directory) empty() bool { return len(d.turns)+len(d.unlisted)+len(d.holds) == 0 }
+
 // survey asks for the next page of each task whose list matters and is unfinished. With restart,
 // it asks for the first page of the others.
 func (d *directory) survey(restart bool, now time.Time) Survey {
@@ -167,7 +169,7 @@ func (d *directory) add(key Stream) *stream {
 }
 
 func (s *stream) moveTo(p Position, dbNow time.Time) {
-	if lagging := (Position{DueAt: dbNow.Add(-cursorLag)}); p.compare(lagging) > 0 {
+	if lagging := (Position{DueAt: dbNow.Add(-cursorLag)}); p.Compare(lagging) > 0 {
 		p = lagging
 	}
 	s.cursor = p

@@ -5,9 +5,13 @@ import (
 	"time"
 )
 
-// outageGrace is how long workers get, after an outage, to renew their leases and store their
-// outcomes before anything is rescued from them.
-const outageGrace = 2 * time.Second
+const (
+	// outageGrace is how long workers get, after an outage, to renew their leases and store their
+	// outcomes before anything is rescued from them.
+	outageGrace = 2 * time.Second
+	// A late answer may be the end of an outage. More than maxLateRounds are a slow database.
+	maxLateRounds = 3
+)
 
 // upkeeper rescues the jobs of dead workers and removes what has expired.
 type upkeeper struct {
@@ -17,6 +21,7 @@ type upkeeper struct {
 	expiredBefore time.Time
 	answeredAt    time.Time
 	shakyUntil    time.Time
+	lateRounds    int // since expiredBefore last moved
 	more          bool
 }
 
@@ -39,14 +44,16 @@ func (u *upkeeper) round(ctx context.Context) error {
 	}
 	now := time.Now()
 	if !u.answeredAt.IsZero() && now.Sub(u.answeredAt) > u.interval()+min(u.Lease/2, time.Second) {
-		u.shakyUntil = now.Add(outageGrace)
+		if u.lateRounds++; u.lateRounds <= maxLateRounds {
+			u.shakyUntil = now.Add(outageGrace)
+		}
 	}
 	u.answeredAt, u.more = now, upkept.More
 	u.mu.Lock()
 	failedAt := u.failedAt
 	u.mu.Unlock()
 	if now.After(u.shakyUntil) && min(now.Sub(failedAt), upkept.Uptime) > outageGrace {
-		u.expiredBefore = upkept.Now
+		u.expiredBefore, u.lateRounds = upkept.Now, 0
 	}
 	if upkept.Rescued > 0 {
 		u.Logger.Warn("pgwork: took jobs back from a worker that stopped renewing its lease", "jobs", upkept.Rescued)

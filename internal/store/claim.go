@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -11,51 +12,6 @@ import (
 
 	"github.com/pgwork/pgwork/internal/engine"
 )
-
-// Look implements [engine.Store].
-func (w *Worker) Look(ctx context.Context, s engine.Survey) (o engine.Outlook, err error) {
-	var (
-		tasks, groups                  []string
-		priorities                     []int64
-		dueAts                         []time.Time
-		ids                            []int64
-		jobDue, markerDue, scheduleDue pgtype.Timestamptz
-	)
-	err = w.call(ctx, `select tasks, priorities, groups, due_ats, ids, job_due, marker_due, schedule_due, now, cost_ns
-		from pgwork.look($1, $2, $3, $4, $5, $6, $7, $8)`, []any{
-		w.taskNames, w.scheduleNames, s.Floor,
-		column(s.After, func(s engine.Stream) string { return s.Task }),
-		column(s.After, func(s engine.Stream) int64 { return s.Priority }),
-		column(s.After, func(s engine.Stream) string { return s.Group }),
-		s.Below, s.Page,
-	}, &tasks, &priorities, &groups, &dueAts, &ids, &jobDue, &markerDue, &scheduleDue, &o.Now, (*int64)(&o.Cost))
-	if err != nil {
-		return o, err
-	}
-	o.JobDue, o.MarkerDue, o.ScheduleDue = jobDue.Time, markerDue.Time, scheduleDue.Time
-	for i, task := range tasks {
-		o.Heads = append(o.Heads, engine.Head{
-			Stream:   engine.Stream{Task: task, Priority: priorities[i], Group: groups[i]},
-			Position: engine.Position{DueAt: dueAts[i], ID: ids[i]},
-		})
-	}
-	return o, nil
-}
-
-// Promote implements [engine.Store]. Every fourth call also searches a backlog for urgent jobs.
-func (w *Worker) Promote(ctx context.Context, floor time.Time) (n int, err error) {
-	urgentToo := w.promotions%4 == 0
-	w.promotions++
-	err = w.call(ctx, `select pgwork.promote($1, $2, $3)`, []any{w.taskNames, floor, urgentToo}, &n)
-	return n, err
-}
-
-// Advance implements [engine.Store].
-func (w *Worker) Advance(ctx context.Context, floor time.Time) (markers int, busy bool, err error) {
-	var n pgtype.Int4
-	err = w.call(ctx, `select pgwork.advance($1)`, []any{floor}, &n)
-	return int(n.Int32), err == nil && !n.Valid, err
-}
 
 // pickArgs returns the six arrays that peek and claim start with.
 func pickArgs(picks []engine.Pick, more ...any) []any {
@@ -90,45 +46,77 @@ func (w *Worker) Peek(ctx context.Context, picks []engine.Pick, total int) ([][]
 // Claim implements [engine.Store].
 func (w *Worker) Claim(ctx context.Context, c engine.Claim) ([]engine.Yield, error) {
 	yields := make([]engine.Yield, len(c.Picks))
+	numbers := make(map[engine.Stream]int, len(c.Picks))
+	for i, pick := range c.Picks {
+		numbers[*pick.Stream] = i
+	}
 	tx := w.begin()
-	tx.queue(`select pick, lease, id, address, due_at, run_at, created_at, payload, details
-		from pgwork.claim($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)`,
+	tx.queue(`select `+claimColumns+` from pgwork.claim($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12) c`,
 		pickArgs(c.Picks, w.id, w.Lease, c.Total, c.Room, c.MaxBytes, c.Dealt)...,
 	).Query(func(rows pgx.Rows) error {
-		var (
-			pick, lease, id         pgtype.Int8
-			address                 pgtype.TID
-			dueAt, runAt, createdAt pgtype.Timestamptz
-			payload, details        []byte
-			slab                    []engine.Job
-		)
-		dest := []any{&pick, &lease, &id, &address, &dueAt, &runAt, &createdAt, &payload, &details}
-		_, err := pgx.ForEachRow(rows, dest, func() error {
-			y := &yields[pick.Int64-1]
-			if !id.Valid {
-				return json.Unmarshal(details, &y.Limit)
+		var row claimRow
+		_, err := pgx.ForEachRow(rows, row.columns(), func() error {
+			i := 0
+			if row.task != nil {
+				i = numbers[engine.Stream{Task: string(row.task), Priority: row.priority.Int64, Group: string(row.group)}]
 			}
-			if len(slab) == 0 {
-				slab = make([]engine.Job, min(c.Total, 8+len(y.Jobs), 128))
-			}
-			job := &slab[0]
-			slab, y.Jobs = slab[1:], append(y.Jobs, job)
-			job.Stream, job.Lease, job.ID, job.Payload = c.Picks[pick.Int64-1].Stream, lease.Int64, id.Int64, payload
-			job.Address = int64(address.BlockNumber)<<16 | int64(address.OffsetNumber)
-			job.DueAt, job.RunAt, job.CreatedAt = dueAt.Time, cmp.Or(runAt.Time, dueAt.Time), cmp.Or(createdAt.Time, dueAt.Time)
-			if details == nil {
-				return nil
-			}
-			d := &engine.Details{Bytes: len(details)}
-			job.Details = d
-			return json.Unmarshal(details, &[]any{
-				&d.Attempts, &d.Crashes, &d.Lane, &d.Key, &d.MaxAttempts, &d.Meta, &d.Tick,
-				&d.Parents, &d.ParentsDead, &d.ParentsCanceled, &d.Errors,
-			})
+			return row.addTo(&yields[i], c.Picks[i].Stream)
 		})
+		for _, y := range yields {
+			sortJobs(y.Jobs)
+		}
 		return err
 	})
 	return yields, tx.commit(ctx)
+}
+
+func sortJobs(jobs []*engine.Job) {
+	slices.SortFunc(jobs, func(a, b *engine.Job) int { return a.Compare(b.Position) })
+}
+
+const claimColumns = `c.task, c.priority, c.group_name, c.lease, c.id, c.address, c.due_at, c.run_at, c.created_at,
+	c.payload, c.lane, c.details`
+
+// claimRow reads claimColumns. Its DriverBytes last until the next row is read.
+type claimRow struct {
+	task, group, lane       pgtype.DriverBytes
+	priority, lease, id     pgtype.Int8
+	address                 pgtype.TID
+	dueAt, runAt, createdAt pgtype.Timestamptz
+	payload, details        []byte
+
+	slab []engine.Job // jobs are allocated many at a time
+}
+
+func (r *claimRow) columns() []any {
+	return []any{&r.task, &r.priority, &r.group, &r.lease, &r.id, &r.address, &r.dueAt, &r.runAt, &r.createdAt, &r.payload, &r.lane, &r.details}
+}
+
+// addTo adds the row's job to a yield, or what it says of a limit.
+func (r *claimRow) addTo(y *engine.Yield, stream *engine.Stream) error {
+	if !r.id.Valid {
+		return json.Unmarshal(r.details, &y.Limit)
+	}
+	if len(r.slab) == 0 {
+		r.slab = make([]engine.Job, min(1+len(y.Jobs), 128))
+	}
+	job := &r.slab[0]
+	r.slab, y.Jobs, job.Stream = r.slab[1:], append(y.Jobs, job), stream
+	job.Lease, job.ID, job.Payload = r.lease.Int64, r.id.Int64, r.payload
+	job.Address = int64(r.address.BlockNumber)<<16 | int64(r.address.OffsetNumber)
+	job.DueAt, job.CreatedAt = r.dueAt.Time, cmp.Or(r.createdAt.Time, r.dueAt.Time)
+	job.RunAt = cmp.Or(r.runAt.Time, job.CreatedAt)
+	if r.lane == nil && r.details == nil {
+		return nil
+	}
+	d := &engine.Details{Lane: string(r.lane), Bytes: len(r.lane) + len(r.details)}
+	if job.Details = d; r.details == nil {
+		return nil
+	}
+	return json.Unmarshal(r.details, &[]any{
+		&d.Attempts, &d.Crashes, &d.Key, &d.MaxAttempts, &d.Meta, &d.Tick,
+		&d.Parents, &d.ParentsDead, &d.ParentsCanceled, &d.Errors,
+	})
 }
 
 // Accuse implements [engine.Store].

@@ -18,12 +18,12 @@ const InfoColumns = `j.id, j.task, j.state, j.attempt, j.max_attempts, j.priorit
 // Client makes the calls that run on an application's own connection or transaction.
 type Client struct {
 	Schema
-	enqueue string
+	enqueue, enqueueOne string
 }
 
 // NewClient returns a client for a schema.
 func NewClient(schema Schema) *Client {
-	return &Client{schema, schema.SQL(`select ids, existing from pgwork.enqueue($1, $2, $3)`)}
+	return &Client{schema, schema.SQL(`select ids, existing from pgwork.enqueue($1, $2, $3)`), schema.SQL(`select pgwork.enqueue_one($1, $2)`)}
 }
 
 // jobColumns returns the arguments of enqueue. Options are nil if no job has any.
@@ -42,6 +42,10 @@ func jobColumns(jobs []engine.NewJob) (tasks, payloads, options []string) {
 
 // Enqueue returns the jobs' ids, and which of them were already there: nil if none has a key.
 func (c *Client) Enqueue(ctx context.Context, db DB, jobs []engine.NewJob) (ids []int64, existing []bool, err error) {
+	if len(jobs) == 1 && jobs[0].Options == "" {
+		ids = make([]int64, 1)
+		return ids, nil, c.Explain(db.QueryRow(ctx, c.enqueueOne, jobs[0].Task, jobs[0].Payload).Scan(&ids[0]))
+	}
 	tasks, payloads, options := jobColumns(jobs)
 	err = db.QueryRow(ctx, c.enqueue, tasks, payloads, options).Scan(&ids, &existing)
 	return ids, existing, c.Explain(err)

@@ -52,31 +52,32 @@ func (w *Worker) Settle(ctx context.Context, jobs []*engine.Job, closing []int64
 
 func (w *Worker) settle(ctx context.Context, jobs []*engine.Job, closing []int64) (s engine.Settled, err error) {
 	var (
-		done               = make([]int64, 0, len(jobs))
-		addresses          = make([]pgtype.TID, 0, len(jobs))
-		doneLeases, owners []int64
-		rest               []*engine.Job
-		then               []engine.NewJob
+		done   = newDeletions(len(jobs))
+		rest   []*engine.Job
+		owners []int64
+		then   []engine.NewJob
 	)
 	for _, job := range jobs {
 		o := &job.Outcome
 		if o.Ending == engine.Succeeded && o.Keep == 0 && o.Report == nil && !o.Indirect {
-			addresses = append(addresses, pgtype.TID{BlockNumber: uint32(job.Address >> 16), OffsetNumber: uint16(job.Address), Valid: true})
-			if done = append(done, job.ID); len(doneLeases) == 0 || doneLeases[len(doneLeases)-1] != job.Lease {
-				doneLeases = append(doneLeases, job.Lease)
-			}
+			done.add(job)
 			continue
 		}
 		rest = append(rest, job)
 		for _, next := range report(job).Then {
-			owners, then = append(owners, job.ID), append(then, next)
+			owners, then = append(owners, int64(len(rest))), append(then, next)
 		}
 	}
-	slices.Sort(doneLeases)
+	slices.Sort(done.leases)
 	tasks, payloads, options := jobColumns(then)
-	err = w.call(ctx, `select pending, failed, stirred
-		from pgwork.settle($1, $2, $3, $4, $5, $6, $7, $8, $9, $10::text[]::json[], $11, $12, $13, $14, $15)`, []any{
-		done, addresses, slices.Compact(doneLeases),
+	var failed []int
+	tx := w.begin()
+	if len(rest) > 0 { // a job's Then may be large, and outcomes that always time out would never be stored
+		tx.queue(`set local statement_timeout = 0`)
+	}
+	tx.queue(`select pending, failed, stirred
+		from pgwork.settle($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13::text[]::json[], $14, $15, $16, $17, $18)`,
+		done.ids, done.addresses, slices.Compact(done.leases), done.lanes, done.keys, done.keyTasks,
 		column(rest, func(j *engine.Job) int64 { return j.ID }),
 		column(rest, func(j *engine.Job) int64 { return j.Lease }),
 		column(rest, func(j *engine.Job) string { return endings[j.Outcome.Ending] }),
@@ -85,8 +86,35 @@ func (w *Worker) settle(ctx context.Context, jobs []*engine.Job, closing []int64
 		column(rest, func(j *engine.Job) *string { return nullIfZero(report(j).Error) }),
 		column(rest, func(j *engine.Job) *string { return nullIfZero(report(j).Result) }),
 		owners, tasks, payloads, options, closing,
-	}, &s.Pending, &s.Failed, &s.Stirred)
+	).QueryRow(into(&s.Pending, &failed, &s.Stirred))
+	err = tx.commit(ctx)
+	s.Failed = column(failed, func(n int) *engine.Job { return rest[n-1] })
 	return s, err
+}
+
+// deletions are the plain successes of a batch, and what they leave behind.
+type deletions struct {
+	ids, leases           []int64
+	addresses             []pgtype.TID
+	lanes, keys, keyTasks []string
+}
+
+func newDeletions(capacity int) *deletions {
+	return &deletions{ids: make([]int64, 0, capacity), addresses: make([]pgtype.TID, 0, capacity)}
+}
+
+func (d *deletions) add(job *engine.Job) {
+	d.ids = append(d.ids, job.ID)
+	d.addresses = append(d.addresses, pgtype.TID{BlockNumber: uint32(job.Address >> 16), OffsetNumber: uint16(job.Address), Valid: true})
+	if len(d.leases) == 0 || d.leases[len(d.leases)-1] != job.Lease {
+		d.leases = append(d.leases, job.Lease)
+	}
+	if job.Details != nil && job.Details.Lane != "" {
+		d.lanes = append(d.lanes, job.Details.Lane)
+	}
+	if job.Details != nil && job.Details.Key != "" {
+		d.keys, d.keyTasks = append(d.keys, job.Details.Key), append(d.keyTasks, job.Task)
+	}
 }
 
 // delay is null for a job that goes back to the place it had.

@@ -50,7 +50,7 @@ func Hopeless(err error) bool {
 }
 
 // Refused reports whether the database will never take a statement's arguments.
-func Refused(err error) bool { return HasCode(err, classBadData, classConstraint, classTooBig) }
+func Refused(err error) bool { return HasCode(err, classBadData, classConstraint, codeTooDeep) }
 
 // SQLSTATEs, and classes of them.
 const (
@@ -63,10 +63,10 @@ const (
 	codeStatementExists = "42P05"
 	codeLockTimeout     = "55P03"
 	codeDeadlock        = "40P01"
+	codeTooDeep         = "54001"
 	classBadData        = "22"
 	classConstraint     = "23"
 	classLogin          = "28"
-	classTooBig         = "54"
 )
 
 // HasCode reports whether err is PostgreSQL's, with a SQLSTATE that starts with one of these.

@@ -1,0 +1,82 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"time"
+)
+
+// callTime is the deadline of an ordinary call to the store.
+func (e *Engine) callTime() time.Duration { return max(e.Lease/3, 10*time.Second) }
+
+// try makes one call to the store, with a deadline, and notes what it says about the connection.
+func (e *Engine) try(ctx context.Context, limit time.Duration, call func(context.Context) error) error {
+	bounded, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	err := call(bounded)
+	if err != nil && ctx.Err() != nil {
+		return err
+	}
+
+	e.mu.Lock()
+	was, failedBefore := e.connected, !e.failedAt.IsZero()
+	e.connected = err == nil
+	if err != nil {
+		e.failedAt = time.Now()
+	}
+	fatal, isFatal := errors.AsType[*FatalError](err)
+	if isFatal && e.fatal == nil {
+		e.fatal = fatal.Err
+	}
+	e.mu.Unlock()
+
+	switch {
+	case isFatal:
+		e.stop()
+		e.quieted.raise()
+	case err != nil && (was || !failedBefore):
+		e.Logger.Warn("pgwork: a database call failed; retrying", "error", err)
+	case err == nil && !was && failedBefore:
+		e.Logger.Info("pgwork: the database answers again")
+	}
+	if was != (err == nil) {
+		e.restatus.raise()
+	}
+	return err
+}
+
+// persist repeats a call until it succeeds, and reports whether it did before ctx ended or the
+// store failed for good.
+func (e *Engine) persist(ctx context.Context, call func(context.Context) error) bool {
+	return e.persistFor(ctx, e.callTime(), call)
+}
+
+// persistFor is persist with another deadline for each try.
+func (e *Engine) persistFor(ctx context.Context, limit time.Duration, call func(context.Context) error) bool {
+	for failures := 0; ctx.Err() == nil; failures++ {
+		err := e.try(ctx, limit, call)
+		if _, fatal := errors.AsType[*FatalError](err); fatal || err == nil {
+			return !fatal
+		}
+		Sleep(ctx, RetryDelay(failures))
+	}
+	return false
+}
+
+// RetryDelay is the pause after a number of earlier failures. It stays well below the time that
+// survivors of an outage get before their jobs are rescued.
+func RetryDelay(failures int) time.Duration {
+	d := 5 * time.Millisecond << min(failures, 6)
+	return d/2 + rand.N(d)
+}
+
+// Sleep waits for d, and reports whether ctx is still live.
+func Sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(d):
+		return true
+	}
+}
