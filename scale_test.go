@@ -128,6 +128,16 @@ func TestClaimsAreHeapOnlyUpdates(t *testing.T) {
 	assert.GreaterOrEqual(t, queryOne[int](f, `select n_tup_hot_upd`+counted), jobs*95/100)
 }
 
+func TestStuckClaimDoesNotStopOtherWorkers(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	f.addAll(numbered(plainTask, 5000)...)
+	_, err := f.begin().Exec(f.ctx, `set search_path = pgwork; select await_turn('plain')`)
+	require.NoError(t, err)
+	f.start(pgwork.WorkOptions{}, succeeding(plainTask))
+	f.awaitEmpty()
+}
+
 func TestJobsThatChangeDuringAClaimAreNotMissed(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)

@@ -935,6 +935,16 @@ end $$;
 -- Claiming
 ------------------------------------------------------------------------------------------------
 
+-- Workers that claim ahead do so one at a time: side by side, each would try the lock on every row
+-- of the others. It is only an economy, so the wait is short, and the lock changes with the clock
+-- to leave behind a claim that is stuck on a frozen client.
+create or replace function await_turn(task text) returns void language plpgsql set lock_timeout = '1s' as $$
+begin
+  perform pg_advisory_xact_lock(hashtext(current_schema()), hashtext(task || floor(date_part('epoch', now()) / 5)));
+exception when lock_not_available then
+  null;
+end $$;
+
 -- Takes up to its quota from each picked stream, in order, until "total" jobs or "max_bytes" are
 -- reached. Limited jobs, "room" of them at most, get a lease of their own, so that counting them
 -- never reads the others. Rows come in no order. One with no id tells what a limit did to its pick.
@@ -958,6 +968,9 @@ declare
   sizes integer[];
   bytes bigint;
 begin
+  if total > room then
+    perform await_turn(tasks[1]);
+  end if;
   if exists (select from limit_rule) or exists (select from hold) then
     allowed := allowances(tasks, groups);
   end if;
@@ -1148,11 +1161,8 @@ begin
     delete from step s where s.job_id = any (deleted);
   end if;
   -- A change made outside a worker may overlap the commit of a child that it can't yet see.
-  if rings then
+  if rings or exists (select from edge e where e.parent between lowest and highest) then
     parents := ids;
-  elsif exists (select from edge e where e.parent between lowest and highest) then
-    select array_agg(u.id) into parents
-    from unnest(ids) u (id), lateral (select from edge e where e.parent = u.id limit 1) e;
   end if;
   if num_nonnulls(lanes, parents, keys) = 0 then
     return false;
@@ -1261,21 +1271,27 @@ begin
   having count(*) > 0;
 end $$;
 
--- Deletes plain successes, found where their claim left them. A row that has moved, or that anyone
--- else has locked since (xmax), is passed over; the timeout covers a lock taken at the last instant.
--- Returns the jobs that remain, or null.
+-- Deletes plain successes, found where their claim left them, and returns those that remain or null.
+-- A row that nobody has locked since (xmax) needs no lock first; the timeout covers one taken at the
+-- last instant.
 create or replace function delete_done(ids bigint[], addresses tid[], leases bigint[])
 returns bigint[] language plpgsql set lock_timeout = '10ms' as $$
 declare
+  locked boolean;
   deleted integer;
 begin
-  delete from job j
-  where j.ctid = any (addresses) and (j.xmax = j.xmin or j.xmax = 0) and j.lease = any (leases) and j.verdict is null
-    and (j.id in (select unnest(ids))) is true;
-  get diagnostics deleted = row_count;
-  if deleted = cardinality(ids) then
-    return null;
-  end if;
+  foreach locked in array '{false,true}'::boolean[] loop
+    if locked then
+      addresses := array(select j.ctid from job j where j.ctid = any (addresses) and j.lease = any (leases) for update skip locked);
+    end if;
+    delete from job j
+    where j.ctid = any (addresses) and (locked or j.xmax = j.xmin or j.xmax = 0) and j.lease = any (leases)
+      and j.verdict is null and (j.id in (select unnest(ids))) is true;
+    get diagnostics deleted = row_count;
+    if deleted = cardinality(ids) then
+      return null;
+    end if;
+  end loop;
   return (select array_agg(j.id) from job j where j.id = any (ids));
 end $$;
 
