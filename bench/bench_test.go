@@ -42,7 +42,7 @@ func TestEveryScenarioRunsOnPgwork(t *testing.T) {
 	t.Parallel()
 	reported := map[string]bool{}
 	for _, l := range runSmall(t, "-systems=pgwork").Lines {
-		reported[l.Title] = len(l.Figures[ours].Runs) == 1
+		reported[l.Title] = len(l.Figures[ours].Runs) > 0
 	}
 	for _, sc := range scenarios {
 		for _, row := range sc.rows {

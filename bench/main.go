@@ -102,7 +102,7 @@ func runTrials(ctx context.Context, cfg *config, server *pgtest.Server) (measure
 	measured = results{}
 	for round := range cfg.rounds {
 		for _, sc := range cfg.scenarios {
-			for turn := range cfg.systems {
+			for turn := range sc.turns() * len(cfg.systems) {
 				sys := cfg.systems[(round+turn)%len(cfg.systems)]
 				if sys.name != ours && !slices.Contains(sc.peers, sys.library) {
 					continue

@@ -8,6 +8,11 @@ type scenario struct {
 	peers []string // the libraries that can do it too
 	rows  []row
 
+	// repeated is set where a run is short and noisy, so that each round has three.
+	repeated bool
+	// whole is set where the rate changes along the way, so that the cap spares pgwork and the tuned peers.
+	whole bool
+
 	measure   step
 	settings  []string // for the database
 	setup     setup
@@ -17,6 +22,14 @@ type scenario struct {
 	processes int
 	roundTrip time.Duration // added between the workers and the database
 	strays    int           // how many decoys may run
+}
+
+// turns is how many trials a round has for each system.
+func (s scenario) turns() int {
+	if s.repeated {
+		return 3
+	}
+	return 1
 }
 
 // A row is a line of the report. Its target is a least ratio, to the best peer or to pgwork's own
@@ -48,11 +61,11 @@ func leads(title string) []row { return []row{{title: title, metric: worked, rat
 
 var scenarios = []scenario{
 	// Draining.
-	{name: "drain", peers: both, measure: drain, backlog: jobs(300_000), rows: []row{
+	{name: "drain", peers: both, repeated: true, measure: drain, backlog: jobs(300_000), rows: []row{
 		{title: "drain 300,000 no-op jobs", metric: worked, ratio: 4},
 		{title: "WAL written to enqueue and work them", metric: walBytes, ratio: 2},
 	}},
-	{name: "snapshot", peers: both, measure: drain, before: (*trial).openSnapshot, backlog: jobs(1_000_000), rows: []row{
+	{name: "snapshot", peers: both, whole: true, measure: drain, before: (*trial).openSnapshot, backlog: jobs(1_000_000), rows: []row{
 		{title: "drain 1,000,000 under an old snapshot", metric: worked, ratio: 8},
 		{title: "a worker's peak memory on that backlog of 1,000,000", metric: peakMemory, bound: 100},
 	}},
@@ -68,11 +81,11 @@ var scenarios = []scenario{
 	}},
 
 	// Enqueueing.
-	{name: "enqueue-bulk", peers: both, measure: produce, stream: batch{Count: 300_000},
+	{name: "enqueue-bulk", peers: both, repeated: true, measure: produce, stream: batch{Count: 300_000},
 		rows: []row{{title: "enqueue 300,000 in bulk", metric: enqueued, ratio: 2}}},
-	{name: "enqueue-keyed", peers: graphileOnly, measure: produce, stream: batch{Count: 100_000, Keyed: true},
+	{name: "enqueue-keyed", peers: graphileOnly, repeated: true, measure: produce, stream: batch{Count: 100_000, Keyed: true},
 		rows: []row{{title: "enqueue 100,000 keyed jobs in bulk", metric: enqueued, ratio: 2}}},
-	{name: "enqueue-single", peers: both, measure: produce, stream: batch{Count: 25_000, Clients: 32},
+	{name: "enqueue-single", peers: both, repeated: true, measure: produce, stream: batch{Count: 25_000, Clients: 32},
 		rows: []row{{title: "one enqueue a transaction, 32 clients", metric: enqueued, ratio: 2}}},
 	{name: "enqueue-in-tx", peers: both, measure: produce, stream: batch{Count: 15_000, Clients: 32, InTx: true},
 		rows: []row{{title: "one enqueue between BEGIN and COMMIT, 32 clients", metric: enqueued, ratio: 1}}},
@@ -85,7 +98,7 @@ var scenarios = []scenario{
 		rows: []row{{title: "add_job from a trigger on 100,000 rows", metric: enqueued, ratio: 1}}},
 
 	// Waiting.
-	{name: "pickup", peers: both, measure: pickUp, setup: setup{Quiet: true}, stream: batch{Count: 200, Clients: 1, Rate: 47}, rows: []row{
+	{name: "pickup", peers: both, repeated: true, measure: pickUp, setup: setup{Quiet: true}, stream: batch{Count: 200, Clients: 1, Rate: 47}, rows: []row{
 		{title: "enqueue to start on an idle worker, median", metric: medianWait, ratio: 1.2},
 		{title: "enqueue to start on an idle worker, 99th percentile", metric: tailWait, ratio: 1},
 	}},
@@ -98,7 +111,7 @@ var scenarios = []scenario{
 	}},
 
 	// Lanes, groups and limits.
-	{name: "lanes", peers: graphileOnly, measure: drain, backlog: []batch{{Count: 50_000, Lanes: 1000}},
+	{name: "lanes", peers: graphileOnly, whole: true, measure: drain, backlog: []batch{{Count: 50_000, Lanes: 1000}},
 		rows: []row{{title: "50,000 jobs over 1,000 lanes", metric: worked, ratio: 10}}},
 	{name: "behind-lanes", peers: graphileOnly, measure: drain, before: (*trial).blockLanes,
 		backlog: []batch{{Count: 100_000, Decoy: true, Lanes: blockedLanes}, {Count: 200_000}},
