@@ -318,15 +318,15 @@ begin
 end $$;
 
 do $$
-declare
-  rung text;
 begin
-  foreach rung in array array['job', 'marker'] loop
-    if not exists (select from pg_trigger where tgrelid = rung::regclass and tgname = 'ring') then
-      execute format('create constraint trigger ring after insert on %I deferrable initially deferred
-        for each row when (new.rings) execute function ring()', rung);
-    end if;
-  end loop;
+  if not exists (select from pg_trigger where tgrelid = 'job'::regclass and tgname = 'ring') then
+    create constraint trigger ring after insert on job deferrable initially deferred
+      for each row when (new.rings) execute function ring();
+    create constraint trigger ring after insert on marker deferrable initially deferred
+      for each row when (new.rings) execute function ring();
+    create constraint trigger ring after insert or update of cron on schedule deferrable initially deferred
+      for each row execute function ring();
+  end if;
 end $$;
 
 -- Leaves markers of a bounded size. One that rings is left even with nothing in it.
@@ -1815,8 +1815,7 @@ returns void language sql security definer set search_path from current as $$
   set revision = excluded.revision, declared = excluded.declared, cron = excluded.cron, zone = excluded.zone,
       backfill = excluded.backfill, task = excluded.task, payload = excluded.payload, options = excluded.options,
       stamp = excluded.stamp,
-      next_at = case when (s.cron, s.zone) = (excluded.cron, excluded.zone) then s.next_at else excluded.next_at end;
-  select mark(true);
+      next_at = case when (s.cron, s.zone) = (excluded.cron, excluded.zone) then s.next_at else excluded.next_at end
 $$;
 
 create or replace function remove_schedule(of_name text)
