@@ -242,7 +242,8 @@ select j.id,
             when j.state = 'scheduled' and j.run_at <= statement_timestamp() then 'ready'
             else j.state::text end as state,
        j.attempts + (j.lease is not null)::integer as attempt,
-       coalesce(j.max_attempts, (select t.max_attempts from task t where t.name = j.task), 25) as max_attempts,
+       case when j.removed then j.attempts + 1
+            else coalesce(j.max_attempts, (select t.max_attempts from task t where t.name = j.task), 25) end as max_attempts,
        j.priority,
        coalesce(j.run_at, j.created_at) as run_at,
        j.payload,
