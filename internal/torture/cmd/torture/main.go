@@ -104,15 +104,26 @@ func runMutants(ctx context.Context) error {
 		return fmt.Errorf("no mutant matches %q", *mutants)
 	}
 	for _, m := range chosen {
-		fmt.Printf("\nseed %d: mutant %s\n", *seed, m.Name)
-		err = errors.Join(err, runOnce(ctx, torture.Config{Seed: *seed, Jobs: 5000, Mixed: 1500, Faults: m.Faults, Mutant: &m}, func(report check.Report) error {
+		if err = errors.Join(err, catch(ctx, m)); ctx.Err() != nil {
+			break
+		}
+	}
+	return err
+}
+
+// catch tries a few seeds, since some mistakes do harm only in a race that a short run may not have.
+func catch(ctx context.Context, m torture.Mutant) (err error) {
+	for try := range uint64(4) {
+		cfg := torture.Config{Seed: *seed + try, Jobs: 5000, Mixed: 1500, Faults: m.Faults, Mutant: &m}
+		fmt.Printf("\nseed %d: mutant %s\n", cfg.Seed, m.Name)
+		err = runOnce(ctx, cfg, func(report check.Report) error {
 			fmt.Println("violated:", strings.Join(report.Broken(), ", "))
 			if !slices.Contains(report.Broken(), m.Rule) {
 				return fmt.Errorf("the rule %q missed %s", m.Rule, m.Name)
 			}
 			return nil
-		}))
-		if ctx.Err() != nil {
+		})
+		if err == nil || ctx.Err() != nil {
 			break
 		}
 	}
