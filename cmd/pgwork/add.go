@@ -117,7 +117,7 @@ func (j newJob) spec() (pgwork.Spec, error) {
 	at, atErr := parseTime(j.RunAt)
 	delay, delayErr := parseDuration(j.Delay)
 	window, windowErr := parseDuration(j.UniqueFor)
-	if err := cmp.Or(j.check(), checkMetaSize(j.Meta), atErr, delayErr, windowErr); err != nil {
+	if err := cmp.Or(j.check(), atErr, delayErr, windowErr); err != nil {
 		return spec, err
 	}
 	apply := func(given bool, option func() pgwork.Spec) {

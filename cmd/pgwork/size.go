@@ -14,7 +14,6 @@ const (
 	// Enqueue holds these limits too, but by then a line far past one has cost gigabytes or minutes.
 	maxPayloadBytes = 16 << 20
 	maxParents      = 1_000_000
-	maxMetaBytes    = 64 << 10
 )
 
 // checkLineSize refuses a line that is past a limit, without decoding it.
@@ -61,18 +60,6 @@ func (s *listSize) UnmarshalJSON(text []byte) error {
 	s.bytes, s.items = len(text), bytes.Count(text, []byte(","))
 	if bytes.ContainsAny(text, "0123456789") {
 		s.items++
-	}
-	return nil
-}
-
-// checkMetaSize comes before Spec.Meta, which copies all earlier pairs at each call.
-func checkMetaSize(meta map[string]string) error {
-	size := 0
-	for key, value := range meta {
-		size += len(key) + len(value)
-	}
-	if size > maxMetaBytes {
-		return usagef("the metadata is %d bytes long, and the limit is %d", size, maxMetaBytes)
 	}
 	return nil
 }
