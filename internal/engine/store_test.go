@@ -147,7 +147,7 @@ func (s *memoryStore) pick(picks []engine.Pick, total int) [][]*row {
 			if total == 0 || len(found[i]) == p.Quota {
 				break
 			}
-			if r.free() && r.Stream == *p.Stream && cmp.Or(r.DueAt.Compare(p.From.DueAt), cmp.Compare(r.ID, p.From.ID)) >= 0 {
+			if r.free() && r.Stream == *p.Stream && r.Compare(p.From) >= 0 {
 				found[i], total = append(found[i], r), total-1
 			}
 		}
