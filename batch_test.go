@@ -2,6 +2,7 @@ package pgwork_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"testing"
@@ -84,12 +85,27 @@ func TestBatchFailsWholeOnAnyOtherError(t *testing.T) {
 		errAttempt.Error():    func() error { return errAttempt },
 		"panic: in a batch":   func() error { panic("in a batch") },
 		"not the id of a job": func() error { return pgwork.BatchError{-1: errAttempt} },
+		"joined":              func() error { return errors.Join(pgwork.BatchError{}, errors.New("joined")) },
+		"wrapped twice":       func() error { return fmt.Errorf("%w: %w", errors.New("wrapped twice"), pgwork.BatchError{}) },
+		"deep": func() error {
+			return fmt.Errorf("saving: %w", errors.Join(pgwork.BatchError{}, errors.Join(pgwork.BatchError{}, errors.New("deep"))))
+		},
 	} {
 		ids := f.addAll(numbered(keptTask, 2)...)
 		f.drain(oneAtATime, keptTask.BatchHandler(10, func(context.Context, []*pgwork.Job[int]) error { return end() }))
 		require.Equal(t, []string{"scheduled 1", "scheduled 1"}, f.statesOf(ids))
 		require.Contains(t, f.job(ids[1]).LastError, cause)
 	}
+}
+
+func TestBatchErrorsThatAreJoinedAllCount(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	ids := f.addAll(numbered(keptTask, 3)...)
+	f.drain(oneAtATime, keptTask.BatchHandler(10, func(context.Context, []*pgwork.Job[int]) error {
+		return errors.Join(pgwork.BatchError{ids[0]: errAttempt}, pgwork.BatchError{ids[0]: nil, ids[2]: errAttempt})
+	}))
+	require.Equal(t, []string{"scheduled 1", "succeeded 1", "scheduled 1"}, f.statesOf(ids))
 }
 
 func TestBatchJobThatCompletedSurvivesTheBatchsError(t *testing.T) {

@@ -55,7 +55,8 @@ func Snooze(d time.Duration) error { return &SnoozeError{Delay: d} }
 func SnoozeGroup(d time.Duration) error { return &SnoozeError{Delay: d, Group: true} }
 
 // BatchError lets a batch handler fail only the jobs whose ids it holds. Each error may
-// also come from [Permanent] or [Snooze]. An id that is not in the batch fails the whole batch.
+// also come from [Permanent] or [Snooze]. It may be wrapped, or joined with another
+// BatchError. Any other error joined to it, or an id that is not in the batch, fails the whole batch.
 type BatchError map[int64]error
 
 func (e BatchError) Error() string { return fmt.Sprintf("pgwork: %d jobs of the batch failed", len(e)) }

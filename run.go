@@ -10,6 +10,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/pgwork/pgwork/internal/batch"
 	"github.com/pgwork/pgwork/internal/engine"
 	"github.com/pgwork/pgwork/internal/store"
 )
@@ -47,19 +48,23 @@ func runOne[T any](ctx context.Context, r *runner, claimed *engine.Job, fn func(
 
 func runBatch[T any](ctx context.Context, r *runner, claimed []*engine.Job, fn func(context.Context, []*Job[T]) error) {
 	jobs, infos := make([]*Job[T], len(claimed)), make([]*JobInfo, len(claimed))
+	ids := make([]int64, len(claimed))
 	for i, c := range claimed {
 		jobs[i] = newJob[T](r, c)
-		infos[i] = &jobs[i].JobInfo
+		infos[i], ids[i] = &jobs[i].JobInfo, c.ID
 	}
 	err, inner, undecoded := errGoexit, ctx, BatchError{}
 	defer func() {
-		errorOf := apportion(err, claimed)
+		each, whole := splitBatchError(err, ids)
 		for i, job := range jobs {
-			if failure, found := undecoded[claimed[i].ID]; found {
-				job.attempt.conclude(inner, failure)
-			} else {
-				job.attempt.conclude(inner, errorOf(claimed[i].ID))
+			failure := undecoded[ids[i]]
+			if failure == nil {
+				failure = each[ids[i]]
 			}
+			if failure == nil {
+				failure = whole
+			}
+			job.attempt.conclude(inner, failure)
 		}
 	}()
 	err = r.queue.wrapRun(ctx, infos, func(ctx context.Context) (err error) {
@@ -79,21 +84,10 @@ func runBatch[T any](ctx context.Context, r *runner, claimed []*engine.Job, fn f
 	})
 }
 
-// apportion says what a batch handler's error means for each job.
-func apportion(err error, batch []*engine.Job) func(id int64) error {
-	if some, ok := errors.AsType[BatchError](err); ok {
-		known := 0
-		for _, job := range batch {
-			if _, found := some[job.ID]; found {
-				known++
-			}
-		}
-		if known == len(some) {
-			return func(id int64) error { return some[id] }
-		}
-		err = errors.New("the handler's BatchError has a key that is not the id of a job in its batch")
-	}
-	return func(int64) error { return err }
+// splitBatchError fails the whole batch if one of the application's Unwrap methods panics.
+func splitBatchError(err error, ids []int64) (each map[int64]error, whole error) {
+	defer recoverTo(&whole)
+	return batch.Split[BatchError](err, ids)
 }
 
 func newJob[T any](r *runner, c *engine.Job) *Job[T] {

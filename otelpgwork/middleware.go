@@ -22,6 +22,7 @@ import (
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/pgwork/pgwork"
+	"github.com/pgwork/pgwork/internal/batch"
 )
 
 const scope = "github.com/pgwork/pgwork/otelpgwork"
@@ -171,8 +172,15 @@ func (m *middleware) startRun(ctx context.Context, jobs []*pgwork.JobInfo) (cont
 
 // countRun counts each job by its own outcome, and returns the first failure among them.
 func (m *middleware) countRun(ctx context.Context, jobs []*pgwork.JobInfo, err error) (failure string, cause error) {
-	some, partly := errors.AsType[pgwork.BatchError](err)
-	if !partly {
+	var some map[int64]error
+	if err != nil {
+		ids := make([]int64, len(jobs))
+		for i, job := range jobs {
+			ids[i] = job.ID
+		}
+		some, err = batch.Split[pgwork.BatchError](err, ids)
+	}
+	if some == nil {
 		failure = errorType(err)
 		m.process.count(ctx, jobs[0].Task, failure, len(jobs))
 		return failure, err

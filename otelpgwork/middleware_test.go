@@ -203,6 +203,15 @@ func TestBatches(t *testing.T) {
 	require.Equal(t, "boom", process.Status().Description)
 }
 
+func TestAnErrorJoinedToABatchErrorCountsAgainstEveryJob(t *testing.T) {
+	f := setUp(t, otelpgwork.Options{})
+	f.enqueue(t.Context(), t, mail.With("a"), mail.With("b"))
+	f.Drain(t, mail.BatchHandler(10, func(context.Context, []*job) error {
+		return errors.Join(pgwork.BatchError{}, errors.New("commit failed"))
+	}))
+	require.Equal(t, map[string]int64{"mail/_OTHER": 2}, f.counts(t, "messaging.client.consumed.messages"))
+}
+
 func TestNilOptionsUseTheGlobalProviders(t *testing.T) {
 	f := fixture{spans: tracetest.NewSpanRecorder(), reader: sdkmetric.NewManualReader()}
 	otel.SetTracerProvider(noop.NewTracerProvider())
