@@ -34,7 +34,7 @@ test-versions: test-programs
 	done
 
 test-install: server
-	go test -tags install -count 1 -run TestInstall $(ARGS) .
+	go test -tags install -count 1 -run TestInstall $(ARGS) ./test
 
 torture:
 	@scripts/need postgresql pgbouncer

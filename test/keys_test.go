@@ -1,4 +1,4 @@
-package pgwork_test
+package test
 
 import (
 	"context"

@@ -1,6 +1,6 @@
 //go:build install
 
-package pgwork_test
+package test
 
 import (
 	"os"

@@ -1,4 +1,4 @@
-package pgwork_test
+package test
 
 import (
 	"bufio"
@@ -32,6 +32,9 @@ const patience = 30 * time.Second
 func TestMain(m *testing.M) {
 	if program := os.Getenv(childVariable); program != "" {
 		runChild(program, os.Args[1], os.Args[2:])
+	}
+	if err := os.Chdir(".."); err != nil {
+		panic(err)
 	}
 	// These tests mostly wait, so more of them than there are cores can run at once.
 	if err := flag.Set("test.parallel", "8"); err != nil {
