@@ -38,7 +38,7 @@ test-install: server
 
 torture:
 	@scripts/need postgresql pgbouncer
-	go run ./internal/torture/cmd/torture $(ARGS)
+	go run ./test/torture/cmd/torture $(ARGS)
 
 bench: bench/graphile/node_modules
 	@scripts/need postgresql pgbouncer node

@@ -12,7 +12,7 @@ import (
 
 	"github.com/pgwork/pgwork/internal/engine"
 	"github.com/pgwork/pgwork/internal/pgtest"
-	"github.com/pgwork/pgwork/internal/torture/history"
+	"github.com/pgwork/pgwork/test/torture/history"
 )
 
 // A fault is one thing that goes wrong, to one node or to the server, and is then put right.

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/pgwork/pgwork/internal/torture/history"
+	"github.com/pgwork/pgwork/test/torture/history"
 )
 
 // never is later than anything in a history.

@@ -20,7 +20,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgwork/pgwork"
-	"github.com/pgwork/pgwork/internal/torture/history"
+	"github.com/pgwork/pgwork/test/torture/history"
 )
 
 const ordersVariable = "PGWORK_TORTURE_ORDERS"

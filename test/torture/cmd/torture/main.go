@@ -14,9 +14,9 @@ import (
 	"strings"
 	"time"
 
-	"github.com/pgwork/pgwork/internal/torture"
-	"github.com/pgwork/pgwork/internal/torture/check"
-	"github.com/pgwork/pgwork/internal/torture/soak"
+	"github.com/pgwork/pgwork/test/torture"
+	"github.com/pgwork/pgwork/test/torture/check"
+	"github.com/pgwork/pgwork/test/torture/soak"
 )
 
 var (

@@ -23,8 +23,8 @@ import (
 	"github.com/pgwork/pgwork"
 	"github.com/pgwork/pgwork/internal/engine"
 	"github.com/pgwork/pgwork/internal/pgtest"
-	"github.com/pgwork/pgwork/internal/torture/check"
-	"github.com/pgwork/pgwork/internal/torture/history"
+	"github.com/pgwork/pgwork/test/torture/check"
+	"github.com/pgwork/pgwork/test/torture/history"
 )
 
 const (

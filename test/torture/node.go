@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/pgwork/pgwork/internal/pgtest"
-	"github.com/pgwork/pgwork/internal/torture/history"
+	"github.com/pgwork/pgwork/test/torture/history"
 )
 
 // A node stands for a machine: one process at a time, behind a network of its own.

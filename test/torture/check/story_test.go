@@ -3,8 +3,8 @@ package check_test
 import (
 	"slices"
 
-	"github.com/pgwork/pgwork/internal/torture/check"
-	"github.com/pgwork/pgwork/internal/torture/history"
+	"github.com/pgwork/pgwork/test/torture/check"
+	"github.com/pgwork/pgwork/test/torture/history"
 )
 
 type (

@@ -14,7 +14,7 @@ import (
 	"github.com/pgwork/pgwork"
 	"github.com/pgwork/pgwork/admin"
 	"github.com/pgwork/pgwork/internal/engine"
-	"github.com/pgwork/pgwork/internal/torture/history"
+	"github.com/pgwork/pgwork/test/torture/history"
 )
 
 // drainLimit is how long what remains may fail to shrink. It outlasts a worker's ten-second timeouts.

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/pgwork/pgwork/internal/torture/history"
+	"github.com/pgwork/pgwork/test/torture/history"
 )
 
 var rules = []struct {

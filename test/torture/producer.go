@@ -13,7 +13,7 @@ import (
 
 	"github.com/pgwork/pgwork"
 	"github.com/pgwork/pgwork/internal/engine"
-	"github.com/pgwork/pgwork/internal/torture/history"
+	"github.com/pgwork/pgwork/test/torture/history"
 )
 
 const (

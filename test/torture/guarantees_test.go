@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/pgwork/pgwork/internal/torture/check"
+	"github.com/pgwork/pgwork/test/torture/check"
 )
 
 func TestGuaranteesCitesWhatExists(t *testing.T) {

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/pgwork/pgwork"
-	"github.com/pgwork/pgwork/internal/torture/history"
+	"github.com/pgwork/pgwork/test/torture/history"
 )
 
 const (
