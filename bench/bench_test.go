@@ -11,6 +11,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/pgwork/pgwork/internal/pgtest"
 )
 
 func TestMain(m *testing.M) {
@@ -59,6 +61,28 @@ func TestPeersRun(t *testing.T) {
 	}
 }
 
+func TestARevisionRunsBesideTheWorkingTree(t *testing.T) {
+	t.Parallel()
+	r := runSmall(t, "-systems=pgwork", "-run=^(failing|groups)$", "-against=HEAD", "-against=@")
+	require.Len(t, r.Revisions, 1, "both name one commit")
+	require.Len(t, r.Lines, 2)
+	for _, l := range r.Lines {
+		assert.Positive(t, l.RevisionRatios[r.Revisions[0]], l.Title)
+		assert.Empty(t, l.Against, "a revision is no peer")
+	}
+	assert.ErrorContains(t, run(t.Context(), []string{"-against=no-such-revision"}, io.Discard, io.Discard), "-against no-such-revision")
+}
+
+func TestAFixtureThatDoesNotFitExcusesOnlyARevision(t *testing.T) {
+	t.Parallel()
+	empty := pgtest.Pool(t, pgtest.Cluster(t).URL)
+	fixture := holdGroup("held")
+	assert.ErrorIs(t, fixture(&trial{db: empty, system: system{program: "agent"}}, t.Context()), errOtherSchema)
+	err := fixture(&trial{db: empty, system: systems[0]}, t.Context())
+	require.Error(t, err)
+	assert.NotErrorIs(t, err, errOtherSchema)
+}
+
 func TestJudge(t *testing.T) {
 	t.Parallel()
 	measured := results{}
@@ -70,6 +94,7 @@ func TestJudge(t *testing.T) {
 	add("a", ours, 900, 100, 120)
 	add("a", "river-tuned", 20, 40)
 	add("a", "graphile-tuned", 60)
+	add("a", "pgwork@earlier", 480)
 	add("b", ours, 240)
 
 	for name, c := range map[string]struct {
@@ -85,10 +110,11 @@ func TestJudge(t *testing.T) {
 		"upper bound":             {row{metric: medianWait, bound: 100}, 0.25, "river-tuned", new(false)},
 		"lower bound":             {row{metric: worked, bound: 100}, 2, "graphile-tuned", new(true)},
 	} {
-		l := measured.judge("a", c.row)
+		l := measured.judge("a", c.row, []string{"pgwork@earlier"})
 		assert.Equal(t, c.ratio, l.Ratio, name)
 		assert.Equal(t, c.against, l.Against, name)
 		assert.Equal(t, c.met, l.Met, name)
+		assert.Equal(t, map[metric]float64{worked: 0.25, medianWait: 4}[c.row.metric], l.RevisionRatios["pgwork@earlier"], name)
 	}
 }
 
@@ -108,11 +134,10 @@ func TestNumber(t *testing.T) {
 func TestBadFlags(t *testing.T) {
 	t.Parallel()
 	for args, want := range map[string]string{
-		"-run nothing":     "matches none of [drain",
-		"-systems (":       "missing closing )",
-		"-scale 0":         "must be positive",
-		"drain":            "choose scenarios with -run",
-		"-baseline absent": "no such file",
+		"-run nothing": "matches none of [drain",
+		"-systems (":   "missing closing )",
+		"-scale 0":     "must be positive",
+		"drain":        "choose scenarios with -run",
 	} {
 		_, err := parseFlags(strings.Fields(args), io.Discard)
 		assert.ErrorContains(t, err, want)

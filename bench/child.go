@@ -21,10 +21,13 @@ type child struct {
 }
 
 // startChild returns once the agent has loaded its library and reached the database.
-func startChild(ctx context.Context, s setup) (*child, error) {
+func startChild(ctx context.Context, sys system, s setup) (*child, error) {
 	program, err := os.Executable()
 	var args []string
-	if s.Library == "graphile" {
+	switch {
+	case sys.isRevision():
+		program, err = sys.program, nil
+	case sys.library == "graphile":
 		program, err = pgtest.Program("node")
 		args = []string{"graphile/agent.mjs"}
 	}

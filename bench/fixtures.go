@@ -5,9 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/pgwork/pgwork"
 )
@@ -54,15 +56,29 @@ func (t *trial) blockLanes(ctx context.Context) error {
 	return errors.New("the lanes' first jobs did not start")
 }
 
-// withQueue makes a step out of calls that only pgwork has.
+// errOtherSchema leaves a revision out of a scenario, and doesn't fail the run.
+var errOtherSchema = errors.New("this build can't set the scenario up on that revision's schema")
+
+// withQueue makes a step out of calls that only pgwork has. They are made by this build, whichever
+// revision made the schema. A function whose contract changes gets a new name or signature, so such
+// a call either means the same there or is refused.
 func withQueue(fn func(context.Context, *trial, *pgwork.Queue) error) step {
 	return func(t *trial, ctx context.Context) error {
 		queue, err := pgwork.New(t.db, nil)
-		if err != nil {
-			return err
+		if err == nil {
+			err = fn(ctx, t, queue)
 		}
-		return fn(ctx, t, queue)
+		if t.system.isRevision() && isSchemaMismatch(err) {
+			return fmt.Errorf("%w: %w", errOtherSchema, err)
+		}
+		return err
 	}
+}
+
+// isSchemaMismatch includes SQLSTATE class 42, which has the undefined functions, types and columns.
+func isSchemaMismatch(err error) bool {
+	pgErr, ok := errors.AsType[*pgconn.PgError](err)
+	return errors.Is(err, pgwork.ErrSchema) || ok && strings.HasPrefix(pgErr.Code, "42")
 }
 
 func (t *trial) nextSpec() pgwork.Spec {

@@ -36,7 +36,7 @@ type config struct {
 	profiles   string
 	statements bool
 	out        string
-	baseline   float64 // pgwork's plain rate in an earlier report
+	revisions  []string // of pgwork, to run beside the working tree
 	progress   *log.Logger
 }
 
@@ -58,6 +58,14 @@ func main() {
 func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 	cfg, err := parseFlags(args, stderr)
 	if err != nil {
+		return err
+	}
+	builds, err := os.MkdirTemp("", "pgwork-bench-")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(builds)
+	if err := cfg.addRevisions(ctx, builds); err != nil {
 		return err
 	}
 	track := "pg_stat_statements.track=none"
@@ -104,7 +112,7 @@ func runTrials(ctx context.Context, cfg *config, server *pgtest.Server) (measure
 		for _, sc := range cfg.scenarios {
 			for turn := range sc.turns() * len(cfg.systems) {
 				sys := cfg.systems[(round+turn)%len(cfg.systems)]
-				if sys.name != ours && !slices.Contains(sc.peers, sys.library) {
+				if !sys.isPgwork() && !slices.Contains(sc.peers, sys.library) {
 					continue
 				}
 				start := time.Now()
@@ -113,10 +121,13 @@ func runTrials(ctx context.Context, cfg *config, server *pgtest.Server) (measure
 					return measured, errors.Join(failures, context.Cause(ctx))
 				}
 				outcome := s.describe(sc.rows)
-				if err != nil {
+				switch {
+				case errors.Is(err, errOtherSchema):
+					outcome = "not run: " + err.Error()
+				case err != nil:
 					outcome = "failed: " + err.Error()
 					failures = errors.Join(failures, fmt.Errorf("%s, %s: %w", sc.name, sys.name, err))
-				} else {
+				default:
 					measured.add(sc.name, sys.name, s)
 				}
 				cfg.progress.Printf("%-16s %-17s %5.1fs  %s", sc.name, sys.name, time.Since(start).Seconds(), outcome)
@@ -139,9 +150,9 @@ func parseFlags(args []string, stderr io.Writer) (*config, error) {
 	flags.StringVar(&cfg.profiles, "cpuprofile", "", "write CPU profiles of pgwork's processes into this `directory`")
 	flags.BoolVar(&cfg.statements, "statements", false, "print each run's costliest statements, at some cost in speed")
 	flags.StringVar(&cfg.out, "out", "", "write results.md, results.json and results.svg into this `directory`")
-	flags.Func("baseline", "compare pgwork's plain drain with that in an earlier results.json `file`", func(path string) (err error) {
-		cfg.baseline, err = readBaseline(path)
-		return err
+	flags.Func("against", "also run pgwork as of this git `revision`; may be repeated", func(revision string) error {
+		cfg.revisions = append(cfg.revisions, revision)
+		return nil
 	})
 	if err := flags.Parse(args); err != nil {
 		return nil, err

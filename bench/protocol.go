@@ -5,6 +5,7 @@ import "time"
 // Every producer and worker is a child process, an agent, so that all systems are started, timed
 // and weighed alike. It reads a setup and then requests from standard input, as lines of JSON,
 // and answers each with a reply. agent.go and graphile/agent.mjs are the two implementations.
+// With -against the agent is built from another revision, so fields may be added but never renamed.
 
 // setup configures an agent.
 type setup struct {

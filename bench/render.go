@@ -41,13 +41,24 @@ func (s sample) describe(rows []row) string {
 }
 
 func (r report) table() [][]string {
-	table := [][]string{slices.Concat([]string{"scenario", "work", "unit"}, r.Systems, []string{"ratio", "against", "target", "met"})}
+	header := slices.Concat([]string{"scenario", "work", "unit"}, r.Systems)
+	for _, name := range r.Revisions {
+		header = append(header, "ratio to "+strings.TrimPrefix(name, ours+"@"))
+	}
+	table := [][]string{append(header, "ratio", "against", "target", "met")}
 	for _, l := range r.Lines {
 		cells := []string{l.Scenario, l.Title, l.Unit}
 		for _, name := range r.Systems {
 			cell := ""
 			if f, ok := l.Figures[name]; ok {
 				cell = f.String()
+			}
+			cells = append(cells, cell)
+		}
+		for _, name := range r.Revisions {
+			cell := ""
+			if ratio, ok := l.RevisionRatios[name]; ok {
+				cell = number(ratio) + "x"
 			}
 			cells = append(cells, cell)
 		}

@@ -1,9 +1,7 @@
 package main
 
 import (
-	"encoding/json"
 	"fmt"
-	"os"
 	"slices"
 )
 
@@ -42,6 +40,7 @@ type report struct {
 	Scale       float64  `json:"scale"`
 	Cap         string   `json:"cap"`
 	Systems     []string `json:"systems"`
+	Revisions   []string `json:"revisions,omitempty"` // those of Systems that -against added
 	Lines       []line   `json:"lines"`
 }
 
@@ -56,31 +55,30 @@ type line struct {
 	Against  string            `json:"against,omitempty"`
 	Target   string            `json:"target,omitempty"`
 	Met      *bool             `json:"met,omitempty"` // nil if there is nothing to judge by
+
+	// RevisionRatios is like Ratio, for each revision by its name. No target depends on it.
+	RevisionRatios map[string]float64 `json:"revision_ratios,omitempty"`
 }
 
 func newReport(cfg *config, environment string, measured results) report {
 	r := report{Environment: environment, Rounds: cfg.rounds, Scale: cfg.scale, Cap: cfg.limit.String()}
 	for _, sys := range cfg.systems {
 		r.Systems = append(r.Systems, sys.name)
+		if sys.isRevision() {
+			r.Revisions = append(r.Revisions, sys.name)
+		}
 	}
-	add := func(scenario string, rows ...row) {
-		for _, row := range rows {
-			if l := measured.judge(scenario, row); len(l.Figures) > 0 {
+	for _, sc := range cfg.scenarios {
+		for _, row := range sc.rows {
+			if l := measured.judge(sc.name, row, r.Revisions); len(l.Figures) > 0 {
 				r.Lines = append(r.Lines, l)
 			}
 		}
 	}
-	for _, sc := range cfg.scenarios {
-		add(sc.name, sc.rows...)
-	}
-	if cfg.baseline > 0 {
-		measured.add("baseline", ours, sample{values: map[metric]float64{worked: cfg.baseline}})
-		add(plainRate.scenario, row{title: "plain drain against an earlier build", metric: worked, ratio: 0.95, own: figureKey{"baseline", worked}})
-	}
 	return r
 }
 
-func (r results) judge(scenario string, row row) line {
+func (r results) judge(scenario string, row row, revisions []string) line {
 	m := row.metric
 	l := line{Scenario: scenario, Metric: m.name, Title: row.title, Unit: m.unit, Figures: r[figureKey{scenario, m}]}
 	mine, measured := l.Figures[ours]
@@ -106,6 +104,12 @@ func (r results) judge(scenario string, row row) line {
 			compare(peer.name, l.Figures[peer.name])
 		}
 	}
+	l.RevisionRatios = map[string]float64{}
+	for _, name := range revisions {
+		if other := l.Figures[name]; mine.Median > 0 && other.Median > 0 {
+			l.RevisionRatios[name] = advantage(other.Median)
+		}
+	}
 	switch {
 	case row.bound > 0 && m.lowerIsBetter:
 		l.Target, l.Met = "≤ "+number(row.bound), new(mine.Median <= row.bound)
@@ -118,21 +122,4 @@ func (r results) judge(scenario string, row row) line {
 		}
 	}
 	return l
-}
-
-func readBaseline(path string) (float64, error) {
-	text, err := os.ReadFile(path)
-	if err != nil {
-		return 0, err
-	}
-	var earlier report
-	if err := json.Unmarshal(text, &earlier); err != nil {
-		return 0, err
-	}
-	for _, l := range earlier.Lines {
-		if f, ok := l.Figures[ours]; ok && l.Scenario == plainRate.scenario && l.Metric == plainRate.metric.name {
-			return f.Median, nil
-		}
-	}
-	return 0, fmt.Errorf("it has no figure for %s in the scenario %s", ours, plainRate.scenario)
 }

@@ -1,21 +1,25 @@
 package main
 
-// A system is a library at its defaults or tuned.
+// A system is a library at its defaults or tuned, or another revision of pgwork.
 type system struct {
 	name    string
 	library string
 	tuned   bool
+	program string // the agent of a revision
 }
 
-// ours is the system under test. The others are its peers.
+func (s system) isPgwork() bool   { return s.library == "pgwork" }
+func (s system) isRevision() bool { return s.program != "" }
+
+// ours is the system under test. The others listed here are its peers.
 const ours = "pgwork"
 
 var systems = []system{
-	{ours, "pgwork", false},
-	{"river-tuned", "river", true},
-	{"graphile-tuned", "graphile", true},
-	{"river-default", "river", false},
-	{"graphile-default", "graphile", false},
+	{name: ours, library: "pgwork"},
+	{name: "river-tuned", library: "river", tuned: true},
+	{name: "graphile-tuned", library: "graphile", tuned: true},
+	{name: "river-default", library: "river"},
+	{name: "graphile-default", library: "graphile"},
 }
 
 // librarySQL is what the benchmark asks of each library's schema, never while a clock runs.

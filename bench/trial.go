@@ -110,7 +110,7 @@ func (t *trial) spawn(ctx context.Context, s setup, dbURL, role string) (*child,
 	if t.profiles != "" && t.system.name == ours && !s.Holder {
 		s.Profile = filepath.Join(t.profiles, t.name+"."+role+".prof")
 	}
-	return startChild(ctx, s)
+	return startChild(ctx, t.system, s)
 }
 
 func (t *trial) exec(ctx context.Context, statements ...string) error {
@@ -200,7 +200,7 @@ func (t *trial) await(workers []*child, numbered, strays int) error {
 			return nil
 		}
 		elapsed := time.Since(start)
-		if spared := t.whole && (t.system.tuned || t.system.name == ours); elapsed > t.limit && !spared {
+		if spared := t.whole && (t.system.tuned || t.system.isPgwork()); elapsed > t.limit && !spared {
 			t.capped = true
 			return nil
 		}
