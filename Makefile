@@ -4,7 +4,7 @@
 TOOLS := $(shell scripts/need --dir)
 export PATH := $(TOOLS)/node/bin:$(PATH)
 
-MODULES := . $(patsubst %/go.mod,%,$(wildcard */go.mod))
+MODULES := . $(patsubst %/go.mod,%,$(wildcard */go.mod test/*/go.mod internal/pgtest/*/go.mod))
 VERSIONS := 14 18
 
 NEEDS_outbox := redis-server
@@ -22,7 +22,7 @@ dashboard: example-dashboard
 
 example-%: server
 	@scripts/need $(NEEDS_$*)
-	go run ./examples/$* $(ARGS)
+	go -C examples run ./$* $(ARGS)
 
 test: test-programs bench/graphile/node_modules
 	for module in $(MODULES); do go -C $$module test -race $(ARGS) ./... || exit; done
@@ -30,7 +30,9 @@ test: test-programs bench/graphile/node_modules
 test-versions: test-programs
 	@scripts/need $(VERSIONS:%=postgresql-%)
 	for version in $(VERSIONS); do \
-		DATABASE_URL= PGWORK_PG_BIN=$(TOOLS)/postgresql-$$version/bin go test -race $(ARGS) ./... || exit; \
+		for module in $(filter-out bench,$(MODULES)); do \
+			DATABASE_URL= PGWORK_PG_BIN=$(TOOLS)/postgresql-$$version/bin go -C $$module test -race $(ARGS) ./... || exit; \
+		done; \
 	done
 
 test-install: server

@@ -32,7 +32,7 @@ func TestNewNeedsADecisionOnAccess(t *testing.T) {
 
 func TestAllowGuardsEverything(t *testing.T) {
 	f := setUp(t, dashboard.Options{Authorize: dashboard.Allow(func(r *http.Request) bool { return r.Header.Get("Staff") == "yes" })})
-	id := f.add(mail.With(""))[0]
+	id := f.Add(mail.With(""))[0]
 	for _, page := range everyPage {
 		require.Equal(t, http.StatusForbidden, f.send(page, "").Code, page)
 		w := f.send(page, "", "Staff", "yes")
@@ -43,7 +43,7 @@ func TestAllowGuardsEverything(t *testing.T) {
 	for action, form := range everyAction {
 		require.Equal(t, http.StatusForbidden, f.send(action, form).Code, action)
 	}
-	require.Equal(t, "ready", f.states(id))
+	require.Equal(t, "ready", f.States(id))
 }
 
 func TestToken(t *testing.T) {
@@ -69,12 +69,12 @@ func TestToken(t *testing.T) {
 
 func TestReadOnly(t *testing.T) {
 	f := setUp(t, dashboard.Options{ReadOnly: true})
-	id := f.add(mail.With(""))[0]
+	id := f.Add(mail.With(""))[0]
 	require.NoError(t, f.LimitTask(t.Context(), f.Pool(), "mail", pgwork.Limit{Concurrency: 1}))
 	for action, form := range everyAction {
 		require.Equal(t, http.StatusForbidden, f.send(action, form).Code, action)
 	}
-	require.Equal(t, "ready", f.states(id))
+	require.Equal(t, "ready", f.States(id))
 	for _, page := range []string{"", "jobs?task=mail", "job?id=1", "limits"} {
 		require.NotRegexp(t, `Pause mail|Retry|Delete|Remove|Set limit|checkbox`, f.get(page).Body.String(), page)
 	}
@@ -82,13 +82,13 @@ func TestReadOnly(t *testing.T) {
 
 func TestChangesNeedAPostFromTheSameOrigin(t *testing.T) {
 	f := setUp(t, dashboard.Options{})
-	id := f.add(mail.With(""))[0]
+	id := f.Add(mail.With(""))[0]
 	for action, form := range everyAction {
 		require.Equal(t, http.StatusForbidden, f.send(action, form, "Sec-Fetch-Site", "cross-site").Code, action)
 		require.Equal(t, http.StatusForbidden, f.send(action, form, "Origin", "https://elsewhere.example").Code, action)
 		require.Equal(t, http.StatusNotFound, f.send(action+"?"+form, "").Code, action)
 	}
-	require.Equal(t, "ready", f.states(id))
+	require.Equal(t, "ready", f.States(id))
 }
 
 func TestAFormLeadsBackOnlyToTheDashboard(t *testing.T) {
@@ -105,7 +105,7 @@ func TestAFormLeadsBackOnlyToTheDashboard(t *testing.T) {
 
 func TestBadInputIsNamedAndChangesNothing(t *testing.T) {
 	f := setUp(t, dashboard.Options{})
-	id := f.add(mail.With(""))[0]
+	id := f.Add(mail.With(""))[0]
 	const deleteAll = "do-all=delete&confirmed"
 	for _, c := range []struct{ address, form, want string }{
 		{"?period=2h", "", `"2h" is not 1h`},
@@ -134,5 +134,5 @@ func TestBadInputIsNamedAndChangesNothing(t *testing.T) {
 		require.Contains(t, textOf(w), c.want)
 	}
 	require.Contains(t, f.post("change?task=mail&id=,", deleteAll), "Deleted 0 jobs.")
-	require.Equal(t, "ready", f.states(id))
+	require.Equal(t, "ready", f.States(id))
 }

@@ -1,8 +1,6 @@
 package dashboard_test
 
 import (
-	"context"
-	"errors"
 	"html"
 	"log/slog"
 	"net/http"
@@ -17,8 +15,8 @@ import (
 
 	"github.com/pgwork/pgwork"
 	"github.com/pgwork/pgwork/dashboard"
+	"github.com/pgwork/pgwork/internal/dashboardtest"
 	"github.com/pgwork/pgwork/internal/pgtest"
-	"github.com/pgwork/pgwork/pgworktest"
 )
 
 func TestMain(m *testing.M) { pgtest.Main(m) }
@@ -26,7 +24,7 @@ func TestMain(m *testing.M) { pgtest.Main(m) }
 type job = pgwork.Job[string]
 
 var (
-	mail  = pgwork.Task[string]{Name: "mail", MaxAttempts: 1}
+	mail  = dashboardtest.Mail
 	audit = pgwork.Task[string]{Name: "audit"}
 	quiet = slog.New(slog.DiscardHandler)
 )
@@ -34,61 +32,19 @@ var (
 const secret = "a-secret-of-some-length"
 
 type fixture struct {
-	*pgworktest.Queue
-	t       *testing.T
-	handler http.Handler
+	*dashboardtest.Fixture
+	t *testing.T
 }
 
 func setUp(t *testing.T, opts dashboard.Options) *fixture {
 	t.Parallel()
-	q := pgworktest.Open(t, pgtest.Database(t), &pgwork.Options{Logger: quiet})
-	if opts.Authorize == nil {
-		opts.Authorize = dashboard.AllowEveryone
-	}
-	opts.Logger = quiet
-	handler, err := dashboard.New(q.Queue, opts)
-	require.NoError(t, err)
-	return &fixture{q, t, handler}
+	return &fixture{dashboardtest.New(t, opts), t}
 }
 
 func token(t *testing.T) dashboard.Authorizer {
 	authorize, err := dashboard.Token(secret)
 	require.NoError(t, err)
 	return authorize
-}
-
-func (f *fixture) add(specs ...pgwork.Spec) (ids []int64) {
-	f.t.Helper()
-	receipts, err := f.EnqueueMany(f.t.Context(), f.Pool(), specs)
-	require.NoError(f.t, err)
-	for _, r := range receipts {
-		ids = append(ids, r.ID)
-	}
-	return ids
-}
-
-// addDead leaves a dead mail job for each error.
-func (f *fixture) addDead(errs ...string) (ids []int64) {
-	for _, text := range errs {
-		ids = append(ids, f.add(mail.With(text))...)
-	}
-	f.Drain(f.t, mail.Handler(func(_ context.Context, j *job) error { return errors.New(j.Payload) }))
-	return ids
-}
-
-// states returns the state of each job, or "gone".
-func (f *fixture) states(ids ...int64) string {
-	var states []string
-	for _, id := range ids {
-		info, err := f.Get(f.t.Context(), id)
-		if errors.Is(err, pgwork.ErrNotFound) {
-			states = append(states, "gone")
-			continue
-		}
-		require.NoError(f.t, err)
-		states = append(states, string(info.State))
-	}
-	return strings.Join(states, " ")
 }
 
 // send makes a request with headers given as name, value. A form makes it a POST.
@@ -102,7 +58,7 @@ func (f *fixture) send(address, form string, headers ...string) *httptest.Respon
 		r.Header.Set(headers[i], headers[i+1])
 	}
 	w := httptest.NewRecorder()
-	f.handler.ServeHTTP(w, r)
+	f.Handler.ServeHTTP(w, r)
 	return w
 }
 
@@ -144,23 +100,3 @@ func (f *fixture) listed(address string) (ids []int64) {
 }
 
 func jobPage(id int64) string { return "job?" + url.Values{"id": {strconv.FormatInt(id, 10)}}.Encode() }
-
-// hold runs a job of the task until the test ends, in a worker that declares a schedule.
-func (f *fixture) hold(task pgwork.Task[string], spec pgwork.Spec, schedule string) int64 {
-	id := f.add(spec)[0]
-	started, done := make(chan struct{}, 1), make(chan error, 1)
-	opts := &pgwork.WorkOptions{Concurrency: 1, Schedules: []pgwork.Schedule{{Name: schedule, Cron: "0 0 1 1 *", Spec: spec}}}
-	go func() {
-		done <- f.Work(f.t.Context(), opts, task.Handler(func(context.Context, *job) error {
-			select {
-			case started <- struct{}{}:
-			default:
-			}
-			<-f.t.Context().Done()
-			return nil
-		}))
-	}()
-	f.t.Cleanup(func() { require.NoError(f.t, <-done) })
-	<-started
-	return id
-}

@@ -36,7 +36,7 @@ func TestAMissingSchemaIsExplained(t *testing.T) {
 	f := setUp(t, dashboard.Options{})
 	q, err := pgwork.New(f.Pool(), nil)
 	require.NoError(t, err)
-	f.handler, err = dashboard.New(q, dashboard.Options{Authorize: dashboard.AllowEveryone, Logger: quiet})
+	f.Handler, err = dashboard.New(q, dashboard.Options{Authorize: dashboard.AllowEveryone, Logger: quiet})
 	require.NoError(t, err)
 	w := f.send("", "")
 	require.Equal(t, http.StatusInternalServerError, w.Code)
@@ -45,9 +45,9 @@ func TestAMissingSchemaIsExplained(t *testing.T) {
 
 func TestOverview(t *testing.T) {
 	f := setUp(t, dashboard.Options{})
-	f.addDead("a", "b", "c")
+	f.AddDead("a", "b", "c")
 	f.Run(t, mail.Handler(func(context.Context, *job) error { return nil }), mail.With(""))
-	f.add(audit.With(""), audit.With(""), mail.With("").Delay(time.Hour))
+	f.Add(audit.With(""), audit.With(""), mail.With("").Delay(time.Hour))
 
 	all := f.text("")
 	require.Contains(t, all, "ready 2 running 0 scheduled 1 blocked 0 dead 3 canceled 0")
@@ -62,8 +62,8 @@ func TestOverview(t *testing.T) {
 
 func TestFilters(t *testing.T) {
 	f := setUp(t, dashboard.Options{})
-	dead := f.addDead("Disk full", "timeout")
-	others := f.add(audit.With("").Lane("a&b"), audit.With("").Group("g"), audit.With("").Unique("k").Meta("m", "x=y"))
+	dead := f.AddDead("Disk full", "timeout")
+	others := f.Add(audit.With("").Lane("a&b"), audit.With("").Group("g"), audit.With("").Unique("k").Meta("m", "x=y"))
 	for query, want := range map[string][]int64{
 		"task=&error=&id=": slices.Concat(dead, others), "task=audit": others, "state=DEAD": dead, "error=disk": dead[:1],
 		"id=%231,+2": dead, "lane=a%26b": others[:1], "group=g": others[1:2], "key=k": others[2:], "meta=m%3Dx%3Dy": others[2:],
@@ -75,8 +75,8 @@ func TestFilters(t *testing.T) {
 
 func TestPagingKeepsTheFilter(t *testing.T) {
 	f := setUp(t, dashboard.Options{})
-	want := f.add(slices.Repeat([]pgwork.Spec{mail.With("")}, 120)...)
-	f.add(audit.With(""))
+	want := f.Add(slices.Repeat([]pgwork.Spec{mail.With("")}, 120)...)
+	f.Add(audit.With(""))
 	var got []int64
 	next := regexp.MustCompile(`rel="next" href="([^"]+)"`)
 	for link := []string{"", "jobs?task=mail"}; link != nil; {
@@ -89,8 +89,8 @@ func TestPagingKeepsTheFilter(t *testing.T) {
 
 func TestJobPage(t *testing.T) {
 	f := setUp(t, dashboard.Options{})
-	parent := f.add(mail.With("the payload").MaxAttempts(2).Meta("request", "r-1"))[0]
-	child := f.add(audit.With("").After(parent))[0]
+	parent := f.Add(mail.With("the payload").MaxAttempts(2).Meta("request", "r-1"))[0]
+	child := f.Add(audit.With("").After(parent))[0]
 	for range 2 {
 		f.RunJob(t, mail.Handler(func(ctx context.Context, j *job) error {
 			_, err := pgwork.Step(ctx, j, "reserve", func(context.Context) (int, error) { return 42, nil })
@@ -107,13 +107,13 @@ func TestJobPage(t *testing.T) {
 	w := f.send("change", "do=delete&confirmed&pick=1")
 	require.Equal(t, http.StatusConflict, w.Code)
 	require.Contains(t, textOf(w), "Deleted 0 jobs, then stopped")
-	require.Equal(t, "dead blocked", f.states(parent, child))
+	require.Equal(t, "dead blocked", f.States(parent, child))
 }
 
 func TestAHugePayloadIsCutButDownloadsWhole(t *testing.T) {
 	f := setUp(t, dashboard.Options{})
 	payload := strings.Repeat("é", 1<<20)
-	id := f.add(mail.With(payload))[0]
+	id := f.Add(mail.With(payload))[0]
 	require.Less(t, f.get(jobPage(id)).Body.Len(), 100_000)
 	require.Contains(t, f.text(jobPage(id)), "Only the start of 2.0 MiB is shown")
 	require.True(t, `"`+payload+`"` == f.get("payload?id=1").Body.String())
@@ -121,8 +121,8 @@ func TestAHugePayloadIsCutButDownloadsWhole(t *testing.T) {
 
 func TestWorkersLanesLimitsAndSchedules(t *testing.T) {
 	f := setUp(t, dashboard.Options{})
-	f.hold(mail, mail.With("").Lane("inbox"), "new year")
-	f.add(audit.With("").Lane("inbox"), audit.With("").Lane("inbox"))
+	f.KeepRunning(mail, mail.With("").Lane("inbox"), "new year")
+	f.Add(audit.With("").Lane("inbox"), audit.With("").Lane("inbox"))
 	require.Regexp(t, "holds 1, runs up to 1 .* #1 mail", f.text("workers"))
 	require.Contains(t, f.text("lanes"), "inbox 2 #1 mail running")
 	require.Regexp(t, `new year 0 0 1 1 \* UTC mail .* declared active`, f.text("schedules"))
@@ -133,18 +133,18 @@ func TestWorkersLanesLimitsAndSchedules(t *testing.T) {
 
 func TestChanges(t *testing.T) {
 	f := setUp(t, dashboard.Options{})
-	ids := f.addDead("full", "full", "full", "timeout")
+	ids := f.AddDead("full", "full", "full", "timeout")
 
 	require.Contains(t, f.post("change?state=dead", "do=retry&pick=1"), "Retried 1 job.")
 	require.Contains(t, f.post("change?state=dead", "do=delete&pick=1&confirmed"), "Deleted 0 jobs.", "it no longer matches")
 	require.Contains(t, f.post("change", "do=cancel&pick=1"), "Canceled 1 job.")
-	require.Equal(t, "canceled dead dead dead", f.states(ids...))
+	require.Equal(t, "canceled dead dead dead", f.States(ids...))
 
 	require.Contains(t, textOf(f.send("change?state=dead&error=full", "do-all=retry")), "Retry 2 jobs? error: full state: dead")
 	require.Contains(t, textOf(f.send("change", "do=delete&pick=4")), "Delete 1 job?")
-	require.Equal(t, "canceled dead dead dead", f.states(ids...))
+	require.Equal(t, "canceled dead dead dead", f.States(ids...))
 
 	require.Contains(t, f.post("change?state=dead&error=full", "do-all=retry&confirmed"), "Retried 2 jobs.")
 	require.Contains(t, f.post("change", "do=delete&pick=4&confirmed&back=job%3Fid%3D4"), "Deleted 1 job.")
-	require.Equal(t, "canceled ready ready gone", f.states(ids...))
+	require.Equal(t, "canceled ready ready gone", f.States(ids...))
 }

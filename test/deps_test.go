@@ -19,6 +19,15 @@ func TestTheRootLinksOnlyPgxAndTheCronParser(t *testing.T) {
 	assert.NotContains(t, strings.Fields(goCommand(t, "list", "-deps", ".")), "testing")
 }
 
+// What the root go.mod requires, even for a test, is in the module graph of every program that uses pgwork.
+func TestGoModRequiresNoServersOrDrivers(t *testing.T) {
+	t.Parallel()
+	goMod := readPage(t, "go.mod")
+	for _, name := range []string{"chromedp", "docker", "moby", "prometheus", "redis", "riverqueue", "testcontainers"} {
+		assert.False(t, strings.Contains(goMod, name), "go.mod requires %s: move what imports it into a module of its own", name)
+	}
+}
+
 func TestGoModReplacesNothing(t *testing.T) {
 	t.Parallel()
 	assert.NotRegexp(t, `(?m)^\s*replace\b`, readPage(t, "go.mod"), "go install refuses a module with a replace")

@@ -108,16 +108,20 @@ func newManualChecker(t *testing.T) *manualChecker {
 	}
 	c.paths["rand"] = "crypto/rand"
 	compiled := map[string]string{}
-	compile := func(paths ...string) {
-		for line := range strings.Lines(goCommand(t, append([]string{"list", "-export", "-deps", "-f", "{{.ImportPath}} {{.Export}}"}, paths...)...)) {
+	compile := func(module string, paths ...string) {
+		for line := range strings.Lines(goCommand(t, append([]string{"-C", module, "list", "-export", "-deps", "-f", "{{.ImportPath}} {{.Export}}"}, paths...)...)) {
 			path, file, _ := strings.Cut(strings.TrimSpace(line), " ")
 			compiled[path] = file
 		}
 	}
-	compile("./crontab", "./dashboard", "./otelpgwork", "./pgworktest") // most of what is needed, in one call
+	compile(".", "./crontab", "./dashboard", "./otelpgwork", "./pgworktest") // most of what is needed, in one call
 	c.importer = importer.ForCompiler(c.files, "gc", func(path string) (io.ReadCloser, error) {
 		if compiled[path] == "" {
-			compile(path)
+			module := "."
+			if strings.Contains(path, "prometheus") { // the root module doesn't require it
+				module = "test/prometheus"
+			}
+			compile(module, path)
 		}
 		return os.Open(compiled[path])
 	})

@@ -13,13 +13,9 @@ import (
 	"fmt"
 	"net/url"
 	"os"
-	"os/exec"
 	"strings"
-	"time"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/testcontainers/testcontainers-go"
-	"github.com/testcontainers/testcontainers-go/modules/postgres"
 )
 
 // Server is something that speaks PostgreSQL's protocol at a URL.
@@ -70,27 +66,6 @@ func (s *Server) CreateDatabase(ctx context.Context) (dbURL string, drop func() 
 	return u.String(), func() error {
 		return execSQL(context.WithoutCancel(ctx), s.URL, "drop database if exists "+name+" with (force)")
 	}, nil
-}
-
-func dockerAnswers(ctx context.Context) bool {
-	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
-	defer cancel()
-	return exec.CommandContext(ctx, "docker", "version").Run() == nil
-}
-
-func startContainer(ctx context.Context) (*Server, error) {
-	container, err := postgres.Run(ctx, "postgres:18-alpine",
-		testcontainers.WithCmdArgs("-c", maxConnections),
-		postgres.BasicWaitStrategies())
-	terminate := func() error { return testcontainers.TerminateContainer(container) }
-	if err != nil {
-		return nil, errors.Join(fmt.Errorf("start a PostgreSQL container: %w", err), terminate())
-	}
-	dbURL, err := container.ConnectionString(ctx, "sslmode=disable")
-	if err != nil {
-		return nil, errors.Join(err, terminate())
-	}
-	return &Server{URL: dbURL, close: terminate}, nil
 }
 
 func parseURL(dbURL string) (*url.URL, error) {

@@ -1,4 +1,6 @@
-package dashboard_test
+// Package browser tests the dashboard in Chromium. It is a module of its own to keep the browser
+// driver out of pgwork's go.mod.
+package browser
 
 import (
 	"context"
@@ -19,28 +21,38 @@ import (
 
 	"github.com/pgwork/pgwork"
 	"github.com/pgwork/pgwork/dashboard"
+	"github.com/pgwork/pgwork/internal/dashboardtest"
 	"github.com/pgwork/pgwork/internal/pgtest"
 )
 
-const enter = "\r"
+func TestMain(m *testing.M) { pgtest.Main(m) }
+
+const (
+	enter  = "\r"
+	secret = "a-secret-of-some-length"
+)
 
 // browser is Chromium, signed in to a dashboard behind a stripped prefix.
 type browser struct {
-	*fixture
+	*dashboardtest.Fixture
+	t    *testing.T
 	ctx  context.Context
 	base string
 	down atomic.Bool
 }
 
 func openBrowser(t *testing.T) *browser {
-	b := &browser{fixture: setUp(t, dashboard.Options{Authorize: token(t), Refresh: 50 * time.Millisecond})}
+	t.Parallel()
+	authorize, err := dashboard.Token(secret)
+	require.NoError(t, err)
+	b := &browser{t: t, Fixture: dashboardtest.New(t, dashboard.Options{Authorize: authorize, Refresh: 50 * time.Millisecond})}
 	mux := http.NewServeMux()
 	mux.Handle("/admin/queue/", http.StripPrefix("/admin/queue/", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if b.down.Load() {
 			http.Error(w, "down", http.StatusBadGateway)
 			return
 		}
-		b.handler.ServeHTTP(w, r)
+		b.Handler.ServeHTTP(w, r)
 	})))
 	server := httptest.NewServer(mux)
 	t.Cleanup(server.Close)
@@ -107,7 +119,7 @@ func click(selector string) chromedp.Action[chromedp.Void] {
 func TestBrowserMendsJobsByKeyboardAndMouse(t *testing.T) {
 	b := openBrowser(t)
 	require.Equal(t, b.base, b.eval("location.href"), "the token leaves the address")
-	ids := b.addDead("timeout", "full", "full", "full")
+	ids := b.AddDead("timeout", "full", "full", "full")
 
 	b.follow(chromedp.KeyEvent("2"))
 	b.follow(chromedp.KeyEvent("/\bmail\tfull" + enter)) // chromedp types the slash too, as a keyboard would not
@@ -117,16 +129,16 @@ func TestBrowserMendsJobsByKeyboardAndMouse(t *testing.T) {
 	b.follow(chromedp.Focus(chromedp.CSS(`[name=do][value=retry]`)), chromedp.KeyEvent(enter))
 	require.Contains(t, b.shown(), "Retried 1 job.")
 	require.Equal(t, "?error=full&task=mail", b.eval("location.search"))
-	require.Equal(t, "dead dead ready dead", b.states(ids...))
+	require.Equal(t, "dead dead ready dead", b.States(ids...))
 
 	b.follow(click("#pick-all"), click(`[name=do][value=delete]`))
 	b.follow(chromedp.Focus(chromedp.CSS("[autofocus]")), chromedp.KeyEvent(enter)) // "Go back"
-	require.Equal(t, "dead dead ready dead", b.states(ids...))
+	require.Equal(t, "dead dead ready dead", b.States(ids...))
 
 	b.follow(click(`[name=do-all][value=delete]`))
 	require.Contains(t, b.shown(), "Delete 3 jobs?")
 	b.follow(click("[name=confirmed]"))
-	require.Equal(t, "dead gone gone gone", b.states(ids...))
+	require.Equal(t, "dead gone gone gone", b.States(ids...))
 
 	b.follow(chromedp.KeyEvent("1"))
 	b.follow(click(`[aria-label="Pause mail"]`))
@@ -137,13 +149,13 @@ func TestBrowserRefreshes(t *testing.T) {
 	b := openBrowser(t)
 	b.visit("jobs")
 	b.eval("window.samePage = true")
-	b.add(mail.With(""))
+	b.Add(dashboardtest.Mail.With(""))
 	b.do(chromedp.WaitVisible(chromedp.CSS("[name=pick]")))
 	require.Equal(t, "true", b.eval("window.samePage"))
 
 	// From here the test asks for each refresh, because a busy machine makes the timer slow.
 	b.do(click("[name=pick]"), chromedp.SendKeys(chromedp.CSS("[name=task]"), "half typed"))
-	b.add(audit.With(""))
+	b.Add(pgwork.Task[string]{Name: "audit"}.With(""))
 	b.eval("await refresh()")
 	require.Contains(t, b.shown(), "Paused")
 	require.NotContains(t, b.shown(), "audit")
@@ -177,12 +189,12 @@ func TestBrowserShowsJobTextAsTextOnAPhone(t *testing.T) {
 	name := fmt.Sprintf("%s%0200d", markup, 0) // long, and with nowhere to break
 	task := pgwork.Task[string]{Name: name, MaxAttempts: 1}
 	spec := task.With(name).Lane(name).Group(name).Meta(name, name)
-	dead := b.Run(t, task.Handler(func(ctx context.Context, j *job) error {
+	dead := b.Run(t, task.Handler(func(ctx context.Context, j *pgwork.Job[string]) error {
 		_, err := pgwork.Step(ctx, j, name, func(context.Context) (string, error) { return name, nil })
 		return errors.Join(err, errors.New(name))
 	}), spec.Unique(name))
-	b.hold(task, spec, name)
-	b.add(spec, spec.After(dead.ID))
+	b.KeepRunning(task, spec, name)
+	b.Add(spec, spec.After(dead.ID))
 	require.NoError(t, b.LimitTask(t.Context(), b.Pool(), name, pgwork.Limit{Concurrency: 1}))
 
 	b.do(chromedp.EmulateViewport(360, 740))
@@ -193,7 +205,7 @@ func TestBrowserShowsJobTextAsTextOnAPhone(t *testing.T) {
 		assert.Empty(t, b.eval(`all("html, .card, .scroll").filter(e => e.scrollWidth > e.clientWidth).map(e => e.className)`), page)
 	}
 	filter := "?task=" + url.QueryEscape(name)
-	for _, page := range []string{filter, jobPage(dead.ID), "workers", "lanes", "limits", "schedules", "jobs" + filter} {
+	for _, page := range []string{filter, fmt.Sprint("job?id=", dead.ID), "workers", "lanes", "limits", "schedules", "jobs" + filter} {
 		b.visit(page)
 		check()
 	}
