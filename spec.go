@@ -10,6 +10,7 @@ import (
 	"time"
 	"unicode/utf8"
 
+	"github.com/pgwork/pgwork/internal/bounds"
 	"github.com/pgwork/pgwork/internal/engine"
 )
 
@@ -37,9 +38,12 @@ type options struct {
 	Parents     map[int64]string  `json:"parents,omitempty"`
 	Tick        time.Time         `json:"tick,omitzero"`
 
-	newMeta *metaEntry // joins Meta when encoded: copying the map for each entry would be quadratic
+	newMeta *metaEntry // what Spec.Meta has added, newest first; withMeta merges it into Meta
 }
 
+// A metaEntry is a node of an immutable list, which lets the copies of a Spec share their metadata.
+// Copying a map or a slice in each call to [Spec.Meta] is quadratic: building and encoding a job then
+// takes a fifth longer with 5 or 10 entries, and about 100 times as long with 10,000, which the limit allows.
 type metaEntry struct {
 	key, value string
 	earlier    *metaEntry
@@ -187,8 +191,8 @@ func (o *options) check() error {
 		metaBytes += len(key) + len(value)
 	}
 	switch {
-	case metaBytes > maxMetaBytes:
-		return invalid("the metadata is %d bytes long, and the limit is %d", metaBytes, maxMetaBytes)
+	case metaBytes > bounds.MaxMetaBytes:
+		return invalid("the metadata is %d bytes long, and the limit is %d", metaBytes, bounds.MaxMetaBytes)
 	case o.At.Year() > 9998:
 		return invalid("the run time is past the year 9998")
 	case o.Priority != int(int32(o.Priority)):
@@ -197,8 +201,8 @@ func (o *options) check() error {
 		return invalid("MaxAttempts is %d, and must be from 1 to %d", *o.MaxAttempts, math.MaxInt32)
 	case o.For != nil && *o.For <= 0:
 		return invalid("UniqueFor needs a positive duration")
-	case len(o.Parents) > maxParents:
-		return invalid("the job has %d parents, and the limit is %d", len(o.Parents), maxParents)
+	case len(o.Parents) > bounds.MaxParents:
+		return invalid("the job has %d parents, and the limit is %d", len(o.Parents), bounds.MaxParents)
 	case len(o.Parents) > 0 && slices.Min(slices.Collect(maps.Keys(o.Parents))) <= 0:
 		return invalid("a parent's id is not positive")
 	}
@@ -211,8 +215,8 @@ func marshal(what string, v any) (string, error) {
 	switch {
 	case err != nil:
 		return "", invalid("the %s can't be marshalled: %v", what, err)
-	case len(text) > maxPayloadBytes:
-		return "", invalid("the %s is %d bytes long, and the limit is 16 MiB", what, len(text))
+	case len(text) > bounds.MaxPayloadBytes:
+		return "", invalid("the %s is %d bytes long, and the limit is %d MiB", what, len(text), bounds.MaxPayloadBytes>>20)
 	case !utf8.Valid(text):
 		return "", invalid("the %s holds invalid UTF-8", what)
 	}

@@ -63,7 +63,7 @@ func Parse(r io.Reader) ([]pgwork.Schedule, error) {
 		return nil, fmt.Errorf("read crontab: %w", err)
 	}
 	if len(data) > maxSize {
-		return nil, fmt.Errorf("%w: crontab is larger than 1 MiB", pgwork.ErrInvalid)
+		return nil, fmt.Errorf("%w: crontab is larger than %d MiB", pgwork.ErrInvalid, maxSize>>20)
 	}
 
 	var schedules []pgwork.Schedule

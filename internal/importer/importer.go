@@ -14,6 +14,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/pgwork/pgwork"
+	"github.com/pgwork/pgwork/internal/bounds"
 	"github.com/pgwork/pgwork/internal/store"
 )
 
@@ -55,14 +56,15 @@ func River(schema string) Source {
 
 // checkedJobs adds pgwork's limits to the reasons for staying, so that one job can't fail a batch.
 func (s Source) checkedJobs() string {
-	return `(select j.*, coalesce(j.stays, case
-		when octet_length(j.payload::text) > 16 * 1024 * 1024 then 'with a payload over 16 MiB'
-		when octet_length(j.meta::text) > 64 * 1024 then 'with metadata over 64 KiB'
+	return fmt.Sprintf(`(select j.*, coalesce(j.stays, case
+		when octet_length(j.payload::text) > %[1]d then 'with a payload over %[2]d MiB'
+		when octet_length(j.meta::text) > %[3]d then 'with metadata over %[4]d KiB'
 		when j.run_at >= '9999-01-01Z' then 'with a run time past the year 9998'
 		when exists (
 			select from unnest(array[j.task, j.lane, j.group_name, j.key] || array(select jsonb_object_keys(j.meta))) name
-			where octet_length(name) not between 1 and 512) then 'with a name or key that is empty or over 512 bytes'
-		end) as reason from (` + s.jobs + `) j)`
+			where octet_length(name) not between 1 and %[5]d) then 'with a name or key that is empty or over %[5]d bytes'
+		end) as reason from (%[6]s) j)`,
+		bounds.MaxPayloadBytes, bounds.MaxPayloadBytes>>20, bounds.MaxMetaBytes, bounds.MaxMetaBytes>>10, bounds.MaxNameBytes, s.jobs)
 }
 
 // Plan is what an import would do, as of one moment. It takes 16 bytes for each job.
