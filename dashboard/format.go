@@ -113,7 +113,7 @@ type document struct {
 func newDocument(raw json.RawMessage) document {
 	const mostBytes, mostIndents = 64 << 10, 4 << 20
 	doc := document{Size: humanize.IBytes(uint64(len(raw)))}
-	// Indenting takes depth times lines, so deep nesting is shown as it came.
+	// Indentation grows with depth times lines, so deeply nested JSON is shown unindented.
 	brackets := bytes.Count(raw, []byte("[")) + bytes.Count(raw, []byte("{"))
 	lines := 2*brackets + bytes.Count(raw, []byte(","))
 	var indented bytes.Buffer

@@ -19,7 +19,7 @@ func origin(r *http.Request) (page string, query url.Values) {
 	return page, back.Query()
 }
 
-// done sends the browser back, with what takeNotice needs.
+// done redirects to the form's page, with the result of the change in the query.
 func done(r *http.Request, did string, changed int64) reply {
 	page, query := origin(r)
 	if did == "delete" && page == "job" {
@@ -35,7 +35,8 @@ var notices = map[string]string{
 	"limit": "The limit is set.", "unlimit": "The limit is removed.",
 }
 
-// takeNotice removes what done added to a query, and words it. A link can't choose the words.
+// takeNotice removes what done added to a query, and returns it as a message. The query holds no
+// message text, so a crafted link can't put its own on the page.
 func takeNotice(query url.Values) string {
 	did := query.Get("did")
 	changed, err := strconv.ParseInt(query.Get("changed"), 10, 64)

@@ -55,8 +55,9 @@ func withStart(r *http.Request) *http.Request {
 	return r.WithContext(context.WithValue(r.Context(), startKey{}, time.Now()))
 }
 
-// restFactor keeps an open page from using more than a fortieth of one connection's time.
-const restFactor = 40
+// A page waits refreshCostFactor times as long as it took to make before it refreshes, so that an
+// open page uses at most that fraction of one connection's time.
+const refreshCostFactor = 40
 
 // show replies with a template.
 func show[T any](s *server, status int, name string, data T) reply {
@@ -65,7 +66,7 @@ func show[T any](s *server, status int, name string, data T) reply {
 		v.Notice = takeNotice(v.Query)
 		if r.Method == http.MethodGet && (status == http.StatusOK || status >= http.StatusInternalServerError) {
 			took := time.Since(r.Context().Value(startKey{}).(time.Time))
-			v.Wait = max(s.Refresh, min(restFactor*took, time.Minute))
+			v.Wait = max(s.Refresh, min(refreshCostFactor*took, time.Minute))
 		}
 		var page bytes.Buffer
 		if err := templates[name].Execute(&page, v); err != nil {

@@ -28,7 +28,7 @@ type operation struct {
 type labelKey struct{ task, failure string }
 
 // labels are built once, because building an attribute set costs more than recording with it.
-// Their slices are full, so appending copies them.
+// Their slices have no spare capacity, so appending to one copies it.
 type labels struct {
 	spanName string
 	span     []trace.SpanStartOption

@@ -104,7 +104,7 @@ func FuzzParseLine(f *testing.F) {
 			return
 		}
 		if spec, err := parseLine(line, newJob{}); err != nil {
-			assert.False(t, strings.ContainsFunc(describe(err), steersTerminal))
+			assert.False(t, strings.ContainsFunc(describe(err), isTerminalControl))
 		} else {
 			assert.NotEmpty(t, spec.Task())
 		}

@@ -48,10 +48,10 @@ func exitCode(err error) int {
 	return exitFailure
 }
 
-// passwords finds them in a URL or settings that were given in the wrong place, and so are quoted in an error.
+// passwords matches the password in a connection string. An error quotes one that was given in the wrong place.
 var passwords = regexp.MustCompile(`(?i)(://[^\s:/]*:).*(@)|(password\s*=\s*).*`)
 
-// describe words an error for the terminal.
+// describe returns an error's message for the terminal.
 func describe(err error) string {
 	if errors.Is(err, context.Canceled) {
 		return "interrupted"

@@ -34,13 +34,13 @@ var jobListing = listing[*pgwork.JobInfo]{
 	row: func(j *pgwork.JobInfo) []string {
 		return []string{
 			strconv.FormatInt(j.ID, 10), shorten(j.Task, 60), string(j.State), attempts(j),
-			timestamp(j.RunAt), shorten(j.Lane, 30), gist(j.LastError),
+			timestamp(j.RunAt), shorten(j.Lane, 30), errorSummary(j.LastError),
 		}
 	},
 }
 
-// gist is the start of an error's first line.
-func gist(text string) string {
+// errorSummary is the start of an error's first line.
+func errorSummary(text string) string {
 	line, _, _ := strings.Cut(text, "\n")
 	return shorten(line, 60)
 }

@@ -94,7 +94,7 @@ func lanesCommand() *cli.Command {
 				return []string{l.Name, l.Waiting.String(), "", "", "deleted", "", ""}
 			}
 			return []string{
-				l.Name, l.Waiting.String(), fmt.Sprint(l.Head.ID), l.Head.Task, string(l.Head.State), timestamp(l.Head.RunAt), gist(l.Head.LastError),
+				l.Name, l.Waiting.String(), fmt.Sprint(l.Head.ID), l.Head.Task, string(l.Head.State), timestamp(l.Head.RunAt), errorSummary(l.Head.LastError),
 			}
 		},
 	}, func(ctx context.Context, c *admin.Client) iter.Seq2[admin.Lane, error] {

@@ -39,24 +39,24 @@ func show(ctx context.Context, cmd *cli.Command, q *pgwork.Queue) error {
 	} else if cmd.Bool("json") {
 		return printJSON(cmd.Root().Writer, detail)
 	}
-	var s sheet
+	var s fieldWriter
 	s.job(detail)
 	_, err = io.WriteString(cmd.Root().Writer, s.String())
 	return err
 }
 
-// sheet lays out labeled values.
-type sheet struct{ strings.Builder }
+// fieldWriter lays out labeled values.
+type fieldWriter struct{ strings.Builder }
 
 // field leaves out an empty value, and indents every line of a long one, so that none can pass for a label.
-func (s *sheet) field(label, value string) {
+func (s *fieldWriter) field(label, value string) {
 	for line := range strings.Lines(strings.ReplaceAll(value, "\t", "    ")) {
 		fmt.Fprintf(s, "%-10s %s\n", label, safe(strings.TrimRight(line, "\r\n")))
 		label = ""
 	}
 }
 
-func (s *sheet) job(d *admin.Detail) {
+func (s *fieldWriter) job(d *admin.Detail) {
 	j := d.Job
 	s.field("Job", fmt.Sprint(j.ID))
 	s.field("Task", j.Task)
@@ -86,7 +86,7 @@ func (s *sheet) job(d *admin.Detail) {
 	addSome(s, "Holds up", d.Children, relative)
 }
 
-func addSome[T any](s *sheet, label string, some admin.Some[T], text func(T) string) {
+func addSome[T any](s *fieldWriter, label string, some admin.Some[T], text func(T) string) {
 	for _, item := range some.Items {
 		s.field(label, text(item))
 	}

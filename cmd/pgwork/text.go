@@ -9,18 +9,18 @@ import (
 	"unicode/utf8"
 )
 
-// steersTerminal reports whether a character could move the cursor, start an escape sequence or reorder text.
-func steersTerminal(r rune) bool {
+// isTerminalControl reports whether a character could move the cursor, start an escape sequence or reorder text.
+func isTerminalControl(r rune) bool {
 	return unicode.IsControl(r) || r > unicode.MaxLatin1 && unicode.In(r, unicode.Bidi_Control, unicode.Zl, unicode.Zp)
 }
 
 func escapeWith(text string, escape func(rune) string) string {
-	if utf8.ValidString(text) && !strings.ContainsFunc(text, steersTerminal) {
+	if utf8.ValidString(text) && !strings.ContainsFunc(text, isTerminalControl) {
 		return text
 	}
 	var b strings.Builder
 	for _, r := range text {
-		if steersTerminal(r) {
+		if isTerminalControl(r) {
 			b.WriteString(escape(r))
 		} else {
 			b.WriteRune(r)

@@ -140,7 +140,7 @@ func (s *Server) Standby(ctx context.Context) (*Server, error) {
 }
 
 func (s *Server) requireStandby(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, waitTimeout)
 	defer cancel()
 	err := execSQL(ctx, s.URL, "alter system set synchronous_standby_names = '*'", "select pg_reload_conf()")
 	if err != nil {

@@ -57,7 +57,7 @@ func StartPgBouncer(ctx context.Context, dbURL string, settings ...string) (*Ser
 	}
 	ini := filepath.Join(box.dir, "pgbouncer.ini")
 	config := fmt.Appendf(nil, pgbouncerConfig, route, port, strings.Join(settings, "\n"))
-	if err := errors.Join(os.WriteFile(ini, config, 0o600), handOver(ini)); err != nil {
+	if err := errors.Join(os.WriteFile(ini, config, 0o600), chownToServerUser(ini)); err != nil {
 		return nil, errors.Join(err, box.remove())
 	}
 	pooler, err := box.serve(ctx, pooledURL, "KILL", program, ini)

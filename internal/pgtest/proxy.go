@@ -9,8 +9,8 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 )
 
-// remembered is how much of what a client first sends BlackholeSenders can search.
-const remembered = 64 << 10
+// searchableBytes is how much of what a client first sends BlackholeSenders can search.
+const searchableBytes = 64 << 10
 
 // Proxy is a faulty network on loopback in front of a database. It is safe for concurrent use.
 //
@@ -144,7 +144,7 @@ func (p *Proxy) drop(l *link) {
 func (p *Proxy) connect(client net.Conn) {
 	var network, address string
 	p.change(func() { network, address = p.network, p.address })
-	server, err := net.DialTimeout(network, address, patience)
+	server, err := net.DialTimeout(network, address, waitTimeout)
 	if err != nil {
 		client.Close()
 		return
@@ -177,7 +177,7 @@ func (p *Proxy) forward(l *link, from, to net.Conn, hold *bool) {
 			p.mu.Lock()
 			if from != l.client {
 				due = due.Add(p.delay)
-			} else if len(l.sent) < remembered {
+			} else if len(l.sent) < searchableBytes {
 				l.sent = append(l.sent, buf[:n]...)
 			}
 			p.mu.Unlock()

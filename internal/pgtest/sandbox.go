@@ -15,8 +15,8 @@ import (
 	"time"
 )
 
-// patience bounds every wait for a server, generously enough for a loaded machine.
-const patience = 2 * time.Minute
+// waitTimeout bounds every wait for a server, generously enough for a loaded machine.
+const waitTimeout = 2 * time.Minute
 
 // nobody is the user and group that servers run as when we are root, which they refuse to be.
 const nobody = 65534
@@ -25,7 +25,7 @@ const nobody = 65534
 // closes that pipe even after a panic or a SIGKILL.
 const (
 	// $0 is the directory to remove.
-	janitorScript = `read _; rm -rf "$0"`
+	cleanerScript = `read _; rm -rf "$0"`
 	// $0 is the signal that stops the program in "$@". Standard output closes when it has ended.
 	supervisorScript = `exec 4<&0
 "$@" >>log 2>&1 4<&- & program=$!
@@ -34,12 +34,12 @@ wait $program
 kill $watcher`
 )
 
-// A sandbox is a temporary directory to run programs in. It is removed once it has been let go
-// and they have all ended.
+// A sandbox is a temporary directory to run programs in. It is removed once remove has been called,
+// or this process has ended, and those programs have all ended too.
 type sandbox struct {
 	dir     string
-	janitor *exec.Cmd
-	hold    *os.File // the janitor's input, which every program inherits
+	cleaner *exec.Cmd
+	inUse   *os.File // the write end of the cleaner's input, which every program inherits
 }
 
 func newSandbox() (*sandbox, error) {
@@ -47,26 +47,26 @@ func newSandbox() (*sandbox, error) {
 	if err != nil {
 		return nil, err
 	}
-	released, hold, err := os.Pipe()
+	released, inUse, err := os.Pipe()
 	if err != nil {
 		return nil, errors.Join(err, os.Remove(dir))
 	}
 	defer released.Close()
-	janitor := exec.Command("sh", "-c", janitorScript, dir)
-	janitor.Stdin = released
-	janitor.SysProcAttr = &syscall.SysProcAttr{Setpgid: true} // out of Ctrl-C's reach
-	if err := janitor.Start(); err != nil {
-		return nil, errors.Join(err, hold.Close(), os.Remove(dir))
+	cleaner := exec.Command("sh", "-c", cleanerScript, dir)
+	cleaner.Stdin = released
+	cleaner.SysProcAttr = &syscall.SysProcAttr{Setpgid: true} // out of Ctrl-C's reach
+	if err := cleaner.Start(); err != nil {
+		return nil, errors.Join(err, inUse.Close(), os.Remove(dir))
 	}
-	box := &sandbox{dir: dir, janitor: janitor, hold: hold}
-	if err := handOver(dir); err != nil {
+	box := &sandbox{dir: dir, cleaner: cleaner, inUse: inUse}
+	if err := chownToServerUser(dir); err != nil {
 		return nil, errors.Join(err, box.remove())
 	}
 	return box, nil
 }
 
-// handOver gives path to the user that programs run as.
-func handOver(path string) error {
+// chownToServerUser gives path to the user that programs run as.
+func chownToServerUser(path string) error {
 	if os.Geteuid() != 0 {
 		return nil
 	}
@@ -74,7 +74,7 @@ func handOver(path string) error {
 }
 
 func (b *sandbox) remove() error {
-	return errors.Join(b.hold.Close(), b.janitor.Wait())
+	return errors.Join(b.inUse.Close(), b.cleaner.Wait())
 }
 
 func (b *sandbox) log() string {
@@ -86,7 +86,7 @@ func (b *sandbox) command(ctx context.Context, program string, args ...string) *
 	cmd := exec.CommandContext(ctx, program, args...)
 	cmd.Dir = b.dir
 	cmd.Env = []string{"PATH=" + os.Getenv("PATH"), "HOME=" + b.dir, "LC_ALL=C"}
-	cmd.ExtraFiles = []*os.File{b.hold}
+	cmd.ExtraFiles = []*os.File{b.inUse}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	if os.Geteuid() == 0 {
 		cmd.SysProcAttr.Credential = &syscall.Credential{Uid: nobody, Gid: nobody}
@@ -104,7 +104,7 @@ func (b *sandbox) run(ctx context.Context, program string, args ...string) error
 // A daemon is a server under its supervisor. It needs no goroutine, so leak checks don't see it.
 type daemon struct {
 	supervisor *exec.Cmd
-	leash      io.Closer
+	stdin      io.Closer // closing it stops the server
 }
 
 // serve starts a program that stopSignal ends, and returns when dbURL answers.
@@ -116,7 +116,7 @@ func (b *sandbox) serve(ctx context.Context, dbURL, stopSignal string, argv ...s
 	defer ended.Close()
 	cmd := b.command(context.WithoutCancel(ctx), "sh", append([]string{"-c", supervisorScript, stopSignal}, argv...)...)
 	cmd.Stdout = running
-	leash, err := cmd.StdinPipe()
+	stdin, err := cmd.StdinPipe()
 	if err == nil {
 		err = cmd.Start()
 	}
@@ -124,9 +124,9 @@ func (b *sandbox) serve(ctx context.Context, dbURL, stopSignal string, argv ...s
 	if err != nil {
 		return nil, err
 	}
-	d := &daemon{supervisor: cmd, leash: leash}
+	d := &daemon{supervisor: cmd, stdin: stdin}
 
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, waitTimeout)
 	defer cancel()
 	for {
 		err := execSQL(ctx, dbURL, "select")
@@ -147,7 +147,7 @@ func closesWithin(pipe *os.File, d time.Duration) bool {
 }
 
 func (d *daemon) stop() {
-	d.leash.Close()
+	d.stdin.Close()
 	_ = d.supervisor.Wait() // its status is that of its last kill, which may have found nobody
 }
 

@@ -93,7 +93,7 @@ func viaLoopback(dbURL, addr string) (string, error) {
 
 // execSQL runs statements one by one on a connection of their own.
 func execSQL(ctx context.Context, dbURL string, statements ...string) error {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, waitTimeout)
 	defer cancel()
 	conn, err := pgx.Connect(ctx, dbURL)
 	if err != nil {

@@ -23,10 +23,10 @@ import (
 	"github.com/pgwork/pgwork/test/torture/history"
 )
 
-const ordersVariable = "PGWORK_TORTURE_ORDERS"
+const configVariable = "PGWORK_TORTURE_ORDERS"
 
-// patience bounds each transaction of a producer or a handler.
-const patience = 5 * time.Second
+// txTimeout bounds each transaction of a producer or a handler.
+const txTimeout = 5 * time.Second
 
 type role string
 
@@ -37,8 +37,8 @@ const (
 	bulkWorker role = "bulk-worker"
 )
 
-// orders tell a child process what to be.
-type orders struct {
+// childConfig tells a child process its role and where the database is.
+type childConfig struct {
 	Role           role
 	Process        int64
 	Seed           uint64
@@ -49,7 +49,7 @@ type orders struct {
 
 // child is a producer or a worker.
 type child struct {
-	orders
+	childConfig
 	q   *pgwork.Queue
 	log *history.Log
 }
@@ -57,7 +57,7 @@ type child struct {
 // RunIfChild turns this process into a producer or a worker, and never returns, if [Run] started it.
 // A program that calls Run calls this first.
 func RunIfChild() {
-	text := os.Getenv(ordersVariable)
+	text := os.Getenv(configVariable)
 	if text == "" {
 		return
 	}
@@ -76,7 +76,7 @@ func runChild(text string) (err error) {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
 	defer stop()
 	c := &child{}
-	if err := json.Unmarshal([]byte(text), &c.orders); err != nil {
+	if err := json.Unmarshal([]byte(text), &c.childConfig); err != nil {
 		return err
 	}
 	if c.log, err = history.Create(c.Dir, c.Process); err != nil {
@@ -118,8 +118,8 @@ func (c *child) noteTrouble(err error) {
 	}
 }
 
-// commitImpatiently sometimes gives up on the reply at once, which leaves the outcome unknown.
-func commitImpatiently(ctx context.Context, tx pgx.Tx) error {
+// commitOrAbandon commits, and sometimes stops waiting for the reply, which leaves the outcome unknown.
+func commitOrAbandon(ctx context.Context, tx pgx.Tx) error {
 	if rand.N(40) != 0 {
 		return tx.Commit(ctx)
 	}

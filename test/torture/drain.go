@@ -17,10 +17,10 @@ import (
 	"github.com/pgwork/pgwork/test/torture/history"
 )
 
-// drainLimit is how long what remains may fail to shrink. It outlasts a worker's ten-second timeouts.
+// drainLimit is how long the drain may go without progress. It outlasts a worker's ten-second timeouts.
 const drainLimit = 25 * time.Second
 
-// leftoversSQL counts what a queue at rest has none of.
+// leftoversSQL counts the rows that must be gone once a queue has drained.
 const leftoversSQL = `select json_build_object(
 	'unfinished or expired jobs', (select count(*) from pgwork.job where state not in ('dead', 'canceled')),
 	'places in lanes', (select count(*) from pgwork.job where lane_place is not null),
@@ -36,7 +36,7 @@ const leftoversSQL = `select json_build_object(
 
 // drain stops the producers and lets the workers finish. They are the processes that went through
 // the faults: fresh ones would hide a worker that is stuck.
-func (c *conductor) drain(ctx context.Context) error {
+func (c *coordinator) drain(ctx context.Context) error {
 	for _, n := range c.nodes[:producers] {
 		c.stop(n, syscall.SIGTERM)
 	}
@@ -45,7 +45,7 @@ func (c *conductor) drain(ctx context.Context) error {
 	var left map[string]int64
 	lowest := map[string]int64{}
 	for fellAt, empty := calm, false; !empty && time.Since(fellAt) < drainLimit; engine.Sleep(ctx, 250*time.Millisecond) {
-		if err := c.insist(ctx, func() error {
+		if err := c.retry(ctx, func() error {
 			return errors.Join(c.removeSchedules(ctx, calm), c.retryCrashed(ctx), c.pool.QueryRow(ctx, leftoversSQL).Scan(&left))
 		}); err != nil {
 			return err
@@ -69,7 +69,7 @@ func (c *conductor) drain(ctx context.Context) error {
 }
 
 // removeSchedules removes those that have caught up with a time.
-func (c *conductor) removeSchedules(ctx context.Context, reached time.Time) error {
+func (c *coordinator) removeSchedules(ctx context.Context, reached time.Time) error {
 	rows, _ := c.pool.Query(ctx, "select name from pgwork.schedule where next_at > $1", reached)
 	names, err := pgx.CollectRows(rows, pgx.RowTo[string])
 	for _, name := range names {
@@ -79,7 +79,7 @@ func (c *conductor) removeSchedules(ctx context.Context, reached time.Time) erro
 }
 
 // retryCrashed does what an operator would for jobs that met seven crashes in a row.
-func (c *conductor) retryCrashed(ctx context.Context) error {
+func (c *coordinator) retryCrashed(ctx context.Context) error {
 	rows, _ := c.pool.Query(ctx, "select id from pgwork.job where state <> 'ready' and state = 'dead' and crashes >= 7")
 	ids, err := pgx.CollectRows(rows, pgx.RowTo[int64])
 	if err != nil || len(ids) == 0 {
@@ -94,7 +94,7 @@ func (c *conductor) retryCrashed(ctx context.Context) error {
 
 // recordDatabase copies into the history what only the database knows, and keeps the queue's rows
 // for whoever has to explain a violation.
-func (c *conductor) recordDatabase(ctx context.Context) error {
+func (c *coordinator) recordDatabase(ctx context.Context) error {
 	rows, _ := c.pool.Query(ctx, `
 		select json_build_object('kind', $1::text, 'tx', tx) from public.ledger
 		union all select json_build_object('kind', $2::text, 'ref', ref) from public.effect
@@ -111,7 +111,7 @@ func (c *conductor) recordDatabase(ctx context.Context) error {
 	return c.dumpTables(ctx)
 }
 
-func (c *conductor) dumpTables(ctx context.Context) error {
+func (c *coordinator) dumpTables(ctx context.Context) error {
 	for _, table := range []string{"job", "lease", "job_key", "edge", "marker", "step"} {
 		var text []byte
 		sql := "select coalesce(string_agg(to_json(t)::text, e'\\n'), '') from (select * from pgwork." + table + " limit 100000) t"

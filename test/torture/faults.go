@@ -24,31 +24,31 @@ type fault struct {
 
 type faultKind struct {
 	name string
-	// weight is how often it comes, in a round of all the weights.
+	// weight is how often this kind is chosen, relative to the others.
 	weight int
-	// longest is more than a lease for those that should sometimes cost one, and sometimes not.
+	// longest bounds the fault's duration. Where it is over a lease, some faults make leases expire and some don't.
 	longest time.Duration
 	// onServer faults come one at a time. Others come one at a time for each node.
 	onServer bool
-	do       func(c *conductor, ctx context.Context, f fault) error
+	do       func(c *coordinator, ctx context.Context, f fault) error
 }
 
 var faultKinds = []faultKind{
 	{"SIGKILL", 10, lease / 4, false, stopping(syscall.SIGKILL)},
 	{"SIGTERM", 3, lease / 4, false, stopping(syscall.SIGTERM)},
-	{"SIGSTOP", 8, 2 * lease, false, (*conductor).freeze},
+	{"SIGSTOP", 8, 2 * lease, false, (*coordinator).freeze},
 	{"dropped", 4, lease / 2, false, onNetwork((*pgtest.Proxy).Cut, nil)},
 	{"lost-replies", 6, lease / 4, false, onNetwork((*pgtest.Proxy).BlackholeReplies, (*pgtest.Proxy).Cut)},
 	{"partition", 4, 2 * lease, false, onNetwork((*pgtest.Proxy).Blackhole, nil)},
 	{"half-open", 2, 6 * lease, false, onNetwork(func(p *pgtest.Proxy) { p.BlackholeSenders("") }, nil)},
 	{"delayed", 3, lease, false, onNetwork(func(p *pgtest.Proxy) { p.Delay(lease / 10) }, func(p *pgtest.Proxy) { p.Delay(0) })},
-	{"long-transaction", 3, 2 * lease, false, (*conductor).holdTransaction},
-	{"terminated", 5, lease / 4, true, (*conductor).terminateBackends},
-	{"restart", 2, lease, true, (*conductor).restartServer},
-	{"failover", 1, lease / 2, true, (*conductor).failOver},
+	{"long-transaction", 3, 2 * lease, false, (*coordinator).holdTransaction},
+	{"terminated", 5, lease / 4, true, (*coordinator).terminateBackends},
+	{"restart", 2, lease, true, (*coordinator).restartServer},
+	{"failover", 1, lease / 2, true, (*coordinator).failOver},
 }
 
-// planFaults deals n faults from the seed. The first round has one of each kind.
+// planFaults chooses n faults from the seed. The first round has one of each kind.
 func planFaults(seed uint64, n int, nodes []*node) (plan []fault) {
 	rng := rand.New(rand.NewPCG(seed, 0))
 	for round := slices.Clone(faultKinds); len(plan) < n; {
@@ -63,7 +63,7 @@ func planFaults(seed uint64, n int, nodes []*node) (plan []fault) {
 	return plan[:n]
 }
 
-func (c *conductor) inflict(ctx context.Context, f fault) error {
+func (c *coordinator) inject(ctx context.Context, f fault) error {
 	busy := &f.node.busy
 	if f.onServer {
 		busy = &c.serverBusy
@@ -78,15 +78,15 @@ func (c *conductor) inflict(ctx context.Context, f fault) error {
 	return nil
 }
 
-func stopping(s syscall.Signal) func(*conductor, context.Context, fault) error {
-	return func(c *conductor, ctx context.Context, f fault) error {
+func stopping(s syscall.Signal) func(*coordinator, context.Context, fault) error {
+	return func(c *coordinator, ctx context.Context, f fault) error {
 		c.stop(f.node, s)
 		engine.Sleep(ctx, f.lasts)
 		return c.start(f.node)
 	}
 }
 
-func (c *conductor) freeze(ctx context.Context, f fault) error {
+func (c *coordinator) freeze(ctx context.Context, f fault) error {
 	f.node.process.signal(syscall.SIGSTOP)
 	engine.Sleep(ctx, f.lasts)
 	f.node.process.signal(syscall.SIGCONT)
@@ -94,8 +94,8 @@ func (c *conductor) freeze(ctx context.Context, f fault) error {
 	return nil
 }
 
-func onNetwork(begin, end func(*pgtest.Proxy)) func(*conductor, context.Context, fault) error {
-	return func(_ *conductor, ctx context.Context, f fault) error {
+func onNetwork(begin, end func(*pgtest.Proxy)) func(*coordinator, context.Context, fault) error {
+	return func(_ *coordinator, ctx context.Context, f fault) error {
 		begin(f.node.proxy)
 		engine.Sleep(ctx, f.lasts)
 		if end != nil {
@@ -107,8 +107,8 @@ func onNetwork(begin, end func(*pgtest.Proxy)) func(*conductor, context.Context,
 }
 
 // holdTransaction keeps an old snapshot, and the locks that canceling the newest jobs would take.
-func (c *conductor) holdTransaction(ctx context.Context, f fault) error {
-	return c.insist(ctx, func() error {
+func (c *coordinator) holdTransaction(ctx context.Context, f fault) error {
+	return c.retry(ctx, func() error {
 		tx, err := c.pool.BeginTx(ctx, pgx.TxOptions{IsoLevel: pgx.ReadCommitted})
 		if err != nil {
 			return err
@@ -123,13 +123,13 @@ func (c *conductor) holdTransaction(ctx context.Context, f fault) error {
 	})
 }
 
-func (c *conductor) terminateBackends(ctx context.Context, f fault) error {
+func (c *coordinator) terminateBackends(ctx context.Context, f fault) error {
 	err := c.exec(ctx, "select pg_terminate_backend(pid) from pg_stat_activity where application_name = $1", f.node.name)
 	engine.Sleep(ctx, f.lasts)
 	return err
 }
 
-func (c *conductor) restartServer(ctx context.Context, f fault) error {
+func (c *coordinator) restartServer(ctx context.Context, f fault) error {
 	if err := c.server.Stop(); err != nil {
 		return err
 	}
@@ -138,7 +138,7 @@ func (c *conductor) restartServer(ctx context.Context, f fault) error {
 }
 
 // failOver stops the primary under load, once a new standby has been synchronous for a while.
-func (c *conductor) failOver(ctx context.Context, f fault) error {
+func (c *coordinator) failOver(ctx context.Context, f fault) error {
 	standby, err := c.server.Standby(ctx)
 	if err != nil {
 		return err

@@ -18,7 +18,7 @@ import (
 // A node stands for a machine: one process at a time, behind a network of its own.
 type node struct {
 	name   string // also its application_name
-	orders orders
+	config childConfig
 	proxy  *pgtest.Proxy
 
 	busy    sync.Mutex // held for the length of a fault; guards process
@@ -32,11 +32,11 @@ type process struct {
 }
 
 // start gives n a new process, whose output goes beside its history.
-func (c *conductor) start(n *node) error {
-	orders := n.orders
-	orders.Process = c.processes.Add(1)
-	orders.Seed = c.Seed<<20 + uint64(orders.Process)
-	text, err := json.Marshal(orders)
+func (c *coordinator) start(n *node) error {
+	config := n.config
+	config.Process = c.processes.Add(1)
+	config.Seed = c.Seed<<20 + uint64(config.Process)
+	text, err := json.Marshal(config)
 	if err != nil {
 		return err
 	}
@@ -44,15 +44,15 @@ func (c *conductor) start(n *node) error {
 	if err != nil {
 		return err
 	}
-	output, err := os.Create(filepath.Join(c.Dir, fmt.Sprintf("%d-%s.log", orders.Process, n.name)))
+	output, err := os.Create(filepath.Join(c.Dir, fmt.Sprintf("%d-%s.log", config.Process, n.name)))
 	if err != nil {
 		return err
 	}
 	defer output.Close()
 	cmd := exec.Command(self)
-	cmd.Env = append(os.Environ(), ordersVariable+"="+string(text), "GORACE=halt_on_error=1 atexit_sleep_ms=0")
+	cmd.Env = append(os.Environ(), configVariable+"="+string(text), "GORACE=halt_on_error=1 atexit_sleep_ms=0")
 	cmd.Stderr = output
-	// In a group of its own, a frozen process is hung up on when it is orphaned.
+	// The kernel sends SIGHUP to an orphaned process group with a stopped member, so a frozen child ends with us.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	if _, err := cmd.StdinPipe(); err != nil {
 		return err
@@ -75,7 +75,7 @@ func (c *conductor) start(n *node) error {
 func (p *process) signal(s syscall.Signal) { _ = p.Signal(s) }
 
 // stop ends n's process with a signal, and reports one that hangs.
-func (c *conductor) stop(n *node, s syscall.Signal) {
+func (c *coordinator) stop(n *node, s syscall.Signal) {
 	p := n.process
 	if p == nil {
 		return

@@ -20,7 +20,7 @@ const (
 	// Each producer has this many sessions for mixed jobs, which pause for up to mixedPause between transactions.
 	mixedSessions = 3
 	mixedPause    = 200 * time.Millisecond
-	// Producers wait while this many jobs are, so that faults meet work in flight and not a backlog.
+	// Producers pause while this many jobs are waiting, so that faults meet work in flight and not a backlog.
 	maxBacklog, maxMixedBacklog = 50_000, 400
 )
 
@@ -28,10 +28,10 @@ const serializationFailure = "40001"
 
 var errRollBack = errors.New("this transaction rolls back by plan")
 
-// session is one line of a producer's transactions.
+// A session runs a producer's transactions one after another. A producer has several.
 type session struct {
 	*child
-	mixer
+	generator
 	// earlier is the last family that is known to have committed, and ids has their ids by ref.
 	earlier []history.Job
 	ids     map[int64]int64
@@ -42,7 +42,7 @@ type session struct {
 func (c *child) produce(ctx context.Context) error {
 	var sessions errgroup.Group
 	for i := range uint64(1 + mixedSessions) {
-		s := &session{child: c, mixer: mixer{rand.New(rand.NewPCG(c.Seed, i)), c.log.Serial}}
+		s := &session{child: c, generator: generator{rand.New(rand.NewPCG(c.Seed, i)), c.log.Serial}}
 		sessions.Go(func() error {
 			if i == 0 {
 				s.produceBulk(ctx)
@@ -55,10 +55,10 @@ func (c *child) produce(ctx context.Context) error {
 	return sessions.Wait()
 }
 
-// awaitRoom returns once fewer than limit of the jobs that match a condition are waiting.
-func (s *session) awaitRoom(ctx context.Context, condition string, limit int) {
+// awaitBacklogBelow returns once fewer than limit of the jobs that match a condition are waiting.
+func (s *session) awaitBacklogBelow(ctx context.Context, condition string, limit int) {
 	for full := true; full; {
-		bounded, cancel := context.WithTimeout(ctx, patience)
+		bounded, cancel := context.WithTimeout(ctx, txTimeout)
 		err := s.q.Pool().QueryRow(bounded, "select exists (select from pgwork.job where "+condition+" offset $1)", limit).Scan(&full)
 		cancel()
 		if err != nil || full && !engine.Sleep(ctx, 300*time.Millisecond) {
@@ -70,7 +70,7 @@ func (s *session) awaitRoom(ctx context.Context, condition string, limit int) {
 func (s *session) produceBulk(ctx context.Context) {
 	for next := time.Now(); engine.Sleep(ctx, time.Until(next)); {
 		if s.oneIn(20) {
-			s.awaitRoom(ctx, "state = 'ready' and task in ('bulk', 'bulk_batch')", maxBacklog)
+			s.awaitBacklogBelow(ctx, "state = 'ready' and task in ('bulk', 'bulk_batch')", maxBacklog)
 		}
 		size := 1 + s.rng.Int64N(min(history.MaxBulk, s.BulkRate/2+1))
 		next = next.Add(time.Duration(size) * time.Second / time.Duration(s.BulkRate))
@@ -89,7 +89,7 @@ func (s *session) produceBulk(ctx context.Context) {
 func (s *session) produceMixed(ctx context.Context) {
 	for engine.Sleep(ctx, s.upTo(mixedPause)) {
 		if s.oneIn(4) {
-			s.awaitRoom(ctx, "state <> 'ready' and state = 'blocked'", maxMixedBacklog)
+			s.awaitBacklogBelow(ctx, "state <> 'ready' and state = 'blocked'", maxMixedBacklog)
 		}
 		if s.oneIn(2) {
 			s.enqueue(ctx, s.keyed())
@@ -193,7 +193,7 @@ func (s *session) transact(ctx context.Context, begin history.Event, body enqueu
 
 // attempt now and then lets its snapshot age, stays open for long, or rolls back.
 func (s *session) attempt(ctx context.Context, level pgx.TxIsoLevel, begin history.Event, body enqueuer) error {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, txTimeout)
 	defer cancel()
 	tx, err := s.q.Pool().BeginTx(ctx, pgx.TxOptions{IsoLevel: level})
 	if err != nil {
@@ -218,5 +218,5 @@ func (s *session) attempt(ctx context.Context, level pgx.TxIsoLevel, begin histo
 		return errRollBack
 	}
 	s.log.Add(commit)
-	return commitImpatiently(ctx, tx)
+	return commitOrAbandon(ctx, tx)
 }

@@ -58,8 +58,8 @@ type Config struct {
 	Progress io.Writer
 }
 
-// conductor owns the servers and the processes of a run.
-type conductor struct {
+// coordinator owns the servers and the processes of a run.
+type coordinator struct {
 	Config
 	log       *history.Log
 	pool      *pgxpool.Pool // through a proxy that no fault touches
@@ -81,8 +81,8 @@ func Run(ctx context.Context, cfg Config) (check.Report, error) {
 		return check.Report{}, err
 	}
 	defer log.Close()
-	c := &conductor{Config: cfg, log: log}
-	if err := errors.Join(c.conduct(ctx), c.close()); err != nil {
+	c := &coordinator{Config: cfg, log: log}
+	if err := errors.Join(c.runStages(ctx), c.close()); err != nil {
 		return check.Report{}, err
 	}
 	return Judge(cfg.Dir)
@@ -95,7 +95,7 @@ func Judge(dir string) (check.Report, error) {
 	return checker.Report(), err
 }
 
-func (c *conductor) conduct(ctx context.Context) error {
+func (c *coordinator) runStages(ctx context.Context) error {
 	for _, stage := range []func(context.Context) error{c.startDatabase, c.startNodes, c.injectFaults, c.drain, c.recordDatabase} {
 		if err := stage(ctx); errors.Is(err, errStuck) { // the checker will say which
 			c.log.Add(history.Event{Kind: history.Trouble, Text: err.Error()})
@@ -106,7 +106,7 @@ func (c *conductor) conduct(ctx context.Context) error {
 	return nil
 }
 
-func (c *conductor) startDatabase(ctx context.Context) (err error) {
+func (c *coordinator) startDatabase(ctx context.Context) (err error) {
 	// Frequent checkpoints keep recovery short, and frequent vacuums keep a standby's copy small.
 	c.server, err = pgtest.Start(ctx, pgtest.Config{Settings: []string{
 		"max_wal_size=256MB", "wal_keep_size=256MB", "autovacuum_naptime=3", "log_checkpoints=off",
@@ -134,7 +134,7 @@ func (c *conductor) startDatabase(ctx context.Context) (err error) {
 	return setRules(ctx, c.q, c.log)
 }
 
-func (c *conductor) newProxy() (*pgtest.Proxy, error) {
+func (c *coordinator) newProxy() (*pgtest.Proxy, error) {
 	proxy, err := pgtest.StartProxy(c.server.URL)
 	if err == nil {
 		c.proxies = append(c.proxies, proxy)
@@ -142,7 +142,7 @@ func (c *conductor) newProxy() (*pgtest.Proxy, error) {
 	return proxy, err
 }
 
-func (c *conductor) startNodes(ctx context.Context) error {
+func (c *coordinator) startNodes(ctx context.Context) error {
 	// Producers lose time to faults, so they aim higher than the average. With few faults or none,
 	// the jobs are still spread over some seconds.
 	bulkRate := 1 + int64(1.5*float64(c.Jobs)/producers/(time.Duration(max(c.Faults, len(faultKinds)))*faultEvery).Seconds())
@@ -153,12 +153,12 @@ func (c *conductor) startNodes(ctx context.Context) error {
 		}
 		n := &node{name: fmt.Sprintf("%s%d", role, i), proxy: proxy}
 		settings := "&pool_max_conns=4&application_name=" + n.name
-		n.orders = orders{Role: role, Dir: c.Dir, URL: proxy.URL + settings, ListenURL: proxy.URL + settings, BulkRate: bulkRate}
+		n.config = childConfig{Role: role, Dir: c.Dir, URL: proxy.URL + settings, ListenURL: proxy.URL + settings, BulkRate: bulkRate}
 		if i == len(roles)-1 {
 			if c.pooler, err = pgtest.StartPgBouncer(ctx, proxy.URL, "server_login_retry=0.2"); err != nil {
 				return err
 			}
-			n.orders.URL = c.pooler.URL + settings + "&default_query_exec_mode=exec"
+			n.config.URL = c.pooler.URL + settings + "&default_query_exec_mode=exec"
 		}
 		c.nodes = append(c.nodes, n)
 		if err := c.start(n); err != nil {
@@ -169,7 +169,7 @@ func (c *conductor) startNodes(ctx context.Context) error {
 }
 
 // injectFaults spreads the faults over the jobs, so that a slow machine gets the same mix as a fast one.
-func (c *conductor) injectFaults(ctx context.Context) error {
+func (c *coordinator) injectFaults(ctx context.Context) error {
 	began := time.Now()
 	faults, ctx := errgroup.WithContext(ctx)
 	faults.SetLimit(faultsAtOnce)
@@ -179,7 +179,7 @@ func (c *conductor) injectFaults(ctx context.Context) error {
 		if err != nil {
 			return errors.Join(faults.Wait(), err)
 		}
-		faults.Go(func() error { return c.inflict(ctx, f) })
+		faults.Go(func() error { return c.inject(ctx, f) })
 		if (i+1)%25 == 0 {
 			fmt.Fprintf(c.Progress, "%6s %9d jobs %4d faults\n", time.Since(began).Round(time.Second), jobs, i+1)
 		}
@@ -189,10 +189,10 @@ func (c *conductor) injectFaults(ctx context.Context) error {
 }
 
 // awaitJobs returns how many jobs have been committed, once a share of both kinds has been.
-func (c *conductor) awaitJobs(ctx context.Context, share float64) (jobs int, err error) {
+func (c *coordinator) awaitJobs(ctx context.Context, share float64) (jobs int, err error) {
 	var mixed int
 	for grewAt, before := time.Now(), 0.0; time.Since(grewAt) < stallLimit; engine.Sleep(ctx, 200*time.Millisecond) {
-		if err := c.insist(ctx, func() error {
+		if err := c.retry(ctx, func() error {
 			return c.pool.QueryRow(ctx, "select coalesce(sum(bulk + mixed), 0), coalesce(sum(mixed), 0) from public.ledger").Scan(&jobs, &mixed)
 		}); err != nil {
 			return jobs, err
@@ -207,8 +207,8 @@ func (c *conductor) awaitJobs(ctx context.Context, share float64) (jobs int, err
 	return jobs, errStuck
 }
 
-// insist repeats a call to the database through an outage.
-func (c *conductor) insist(ctx context.Context, call func() error) error {
+// retry repeats a call to the database through an outage.
+func (c *coordinator) retry(ctx context.Context, call func() error) error {
 	for giveUp := time.Now().Add(2 * stallLimit); ; {
 		if err := call(); err == nil || time.Now().After(giveUp) || !engine.Sleep(ctx, 100*time.Millisecond) {
 			return err
@@ -216,21 +216,21 @@ func (c *conductor) insist(ctx context.Context, call func() error) error {
 	}
 }
 
-func (c *conductor) exec(ctx context.Context, sql string, args ...any) error {
-	return c.insist(ctx, func() error {
+func (c *coordinator) exec(ctx context.Context, sql string, args ...any) error {
+	return c.retry(ctx, func() error {
 		_, err := c.pool.Exec(ctx, sql, args...)
 		return err
 	})
 }
 
 // closeServer stops the primary as a crash would, and keeps its log.
-func (c *conductor) closeServer() error {
+func (c *coordinator) closeServer() error {
 	err := c.server.Stop()
 	path := filepath.Join(c.Dir, fmt.Sprintf("postgres-%d.log", c.log.Serial()))
 	return errors.Join(err, os.WriteFile(path, []byte(c.server.Log()), 0o600), c.server.Close())
 }
 
-func (c *conductor) close() (err error) {
+func (c *coordinator) close() (err error) {
 	for _, n := range c.nodes {
 		c.stop(n, syscall.SIGKILL)
 	}

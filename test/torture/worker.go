@@ -163,9 +163,10 @@ func act[T any](ctx context.Context, c *child, job *pgwork.Job[T], plan history.
 	}
 }
 
-// complete returns the opposite of what its transaction did, half of the time. That must not matter.
+// complete calls Complete in a transaction. Half of the time its result contradicts what the
+// transaction did, since only the transaction may decide the job's outcome.
 func complete[T any](ctx context.Context, c *child, job *pgwork.Job[T], plan history.Job, run int64, rollBack bool) error {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), patience)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), txTimeout)
 	defer cancel()
 	tx, err := c.q.Pool().Begin(ctx)
 	if err != nil {
@@ -181,7 +182,7 @@ func complete[T any](ctx context.Context, c *child, job *pgwork.Job[T], plan his
 	time.Sleep(rand.N(5 * time.Millisecond))
 	if !rollBack {
 		c.log.Add(history.Event{Kind: history.Completing, Run: run})
-		if err := commitImpatiently(ctx, tx); err != nil {
+		if err := commitOrAbandon(ctx, tx); err != nil {
 			return err
 		}
 	}

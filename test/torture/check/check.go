@@ -161,7 +161,7 @@ func (r Report) String() string {
 
 func (j *job) String() string { return fmt.Sprintf("job %d (ref %d)", j.ID, j.Ref) }
 
-// saying describes a violation by a job.
-func (j *job) saying(what string) func() string {
+// violation describes a violation by a job.
+func (j *job) violation(what string) func() string {
 	return func() string { return fmt.Sprint(j, " ", what) }
 }

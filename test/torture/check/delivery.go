@@ -27,7 +27,7 @@ func (c *Checker) finished(f *Finding) {
 	for _, j := range c.jobs {
 		// A job that died of crashes was retried, which its key can forbid.
 		if j.exists() && !j.replaces() && !j.canceled && (!j.crashed || j.Key == "") {
-			f.holds(j.finishing() != never, j.saying("never finished"))
+			f.holds(j.finishing() != never, j.violation("never finished"))
 		}
 	}
 }
@@ -91,7 +91,7 @@ func (c *Checker) steps(f *Finding) {
 			if first == 0 {
 				first = r.step
 			} else if r.step != 0 {
-				f.holds(r.step == first, j.saying("got two results from one step"))
+				f.holds(r.step == first, j.violation("got two results from one step"))
 			}
 		}
 	}
@@ -132,9 +132,9 @@ func (c *Checker) stranded(f *Finding) {
 		row := c.rows[j.ID]
 		switch {
 		case j.canceled:
-			f.holds(row.Name == "canceled", j.saying("was canceled, and its state is "+row.Name))
+			f.holds(row.Name == "canceled", j.violation("was canceled, and its state is "+row.Name))
 		case j.Doomed:
-			f.holds(row.Name == "dead" && row.N == history.DoomedAttempts, j.saying("should be dead, with all attempts spent"))
+			f.holds(row.Name == "dead" && row.N == history.DoomedAttempts, j.violation("should be dead, with all attempts spent"))
 		case j.crashed && j.Key != "" && row.Name == "dead":
 		case j.sharesRow() && row.Name == "canceled" && strings.Contains(row.Text, "replaced"):
 		default:

@@ -13,8 +13,8 @@ import (
 // never is later than anything in a history.
 const never = history.Time(math.MaxInt64)
 
-// wakingTime is how long a process that stood still gets to notice that its leases have ended.
-const wakingTime = 200 * time.Millisecond
+// stallGrace is how long a process that stood still gets to notice that its leases have ended.
+const stallGrace = 200 * time.Millisecond
 
 // tx is a producer's transaction.
 type tx struct {
@@ -146,7 +146,7 @@ func (c *Checker) linkRuns() {
 		r := &run{start: start, end: ends[start.Run], completing: completings[start.Run].At, step: steps[start.Run].N}
 		r.held = r.end.Then
 		for _, stall := range stalls[start.Process] {
-			if stall.Then < r.held && start.At < stall.At.Add(wakingTime) {
+			if stall.Then < r.held && start.At < stall.At.Add(stallGrace) {
 				r.held = stall.Then
 			}
 		}

@@ -11,7 +11,7 @@ import (
 func (c *Checker) due(f *Finding) {
 	for _, j := range c.jobs {
 		if j.Delay > 0 && j.Mode != history.Throttle && len(j.runs) > 0 {
-			f.holds(j.started() >= j.tx.begin.At.Add(j.Delay), j.saying("started before its delay was over"))
+			f.holds(j.started() >= j.tx.begin.At.Add(j.Delay), j.violation("started before its delay was over"))
 		}
 	}
 }
@@ -47,7 +47,7 @@ func (c *Checker) parents(f *Finding) {
 		}
 		// Complete enqueues what follows before its handler has returned.
 		if j.follows != nil && len(j.runs) > 0 {
-			f.holds(j.follows.finishing() <= j.started(), j.saying("started before the job that it follows had succeeded"))
+			f.holds(j.follows.finishing() <= j.started(), j.violation("started before the job that it follows had succeeded"))
 		}
 	}
 }
@@ -81,7 +81,7 @@ func (c *Checker) unique(f *Finding) {
 	for _, j := range c.jobs {
 		if j.tx.committed && j.Existing && !j.sharesRow() {
 			f.holds(slices.ContainsFunc(holders[j.Key], func(holder *job) bool { return holder.ID == j.ID }),
-				j.saying("was dropped in favor of a job that its key never had"))
+				j.violation("was dropped in favor of a job that its key never had"))
 		}
 	}
 }
@@ -93,7 +93,7 @@ func (c *Checker) debounce(f *Finding) {
 				return !newer.enqueuedBefore(j) && (newer.crashed || slices.ContainsFunc(newer.runs, func(r *run) bool {
 					return r.start.At > j.tx.commit.At && r.end.Outcome == history.Succeeded
 				}))
-			}), j.saying("was followed by no run of its payload or a newer one"))
+			}), j.violation("was followed by no run of its payload or a newer one"))
 		}
 	}
 }

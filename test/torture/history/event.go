@@ -46,7 +46,7 @@ const (
 	Trouble Kind = "trouble"
 )
 
-// What the conductor records.
+// What the coordinator records.
 const (
 	// Limit allows N jobs at once, or in any window of Per, under each name that starts with Name.
 	Limit Kind = "limit"
