@@ -7,6 +7,7 @@ import (
 	"time"
 	"unicode/utf8"
 
+	"github.com/pgwork/pgwork/internal/bounds"
 	"github.com/pgwork/pgwork/internal/engine"
 	"github.com/pgwork/pgwork/internal/store"
 )
@@ -61,17 +62,6 @@ type BatchError map[int64]error
 
 func (e BatchError) Error() string { return fmt.Sprintf("pgwork: %d jobs of the batch failed", len(e)) }
 
-const (
-	maxNameBytes    = 512
-	maxPayloadBytes = 16 << 20
-	maxErrorBytes   = 8 << 10
-	maxMetaBytes    = 64 << 10
-	maxParents      = 1_000_000
-	// maxCallBytes keeps a statement well within the 1 GB that PostgreSQL takes.
-	maxCallBytes = 256 << 20
-	maxCallJobs  = 1_000_000
-)
-
 func invalid(format string, args ...any) error {
 	return fmt.Errorf("%w: %s", ErrInvalid, fmt.Sprintf(format, args...))
 }
@@ -80,8 +70,8 @@ func checkName(what, name string) error {
 	switch {
 	case name == "":
 		return invalid("the %s is empty", what)
-	case len(name) > maxNameBytes:
-		return invalid("the %s is %d bytes long, and the limit is %d", what, len(name), maxNameBytes)
+	case len(name) > bounds.MaxNameBytes:
+		return invalid("the %s is %d bytes long, and the limit is %d", what, len(name), bounds.MaxNameBytes)
 	}
 	return checkText(what, name)
 }
@@ -95,10 +85,10 @@ func checkText(what, text string) error {
 
 // storable makes any text fit to be stored as an error.
 func storable(text string) string {
-	text = text[:min(len(text), maxErrorBytes)]
+	text = text[:min(len(text), bounds.MaxErrorBytes)]
 	text = strings.ToValidUTF8(strings.ReplaceAll(text, "\x00", "\uFFFD"), "\uFFFD")
-	if len(text) > maxErrorBytes {
-		text = strings.ToValidUTF8(text[:maxErrorBytes], "")
+	if len(text) > bounds.MaxErrorBytes {
+		text = strings.ToValidUTF8(text[:bounds.MaxErrorBytes], "")
 	}
 	return text
 }

@@ -22,7 +22,7 @@ const (
 	StateBlocked State = "blocked"
 	// StateReady is waiting for a worker, or for a limit to allow it.
 	StateReady State = "ready"
-	// StateRunning is held by a worker.
+	// StateRunning has been claimed by a worker.
 	StateRunning State = "running"
 	// StateSucceeded stays for its task's Keep.
 	StateSucceeded State = "succeeded"
@@ -80,8 +80,9 @@ type Job[T any] struct {
 
 // attempt is what a run gathers for its outcome.
 type attempt struct {
-	runner  *runner // nil in a Job that a test has built by hand
-	claimed *engine.Job
+	runner      *runner // nil in a Job that a test has built by hand
+	claimed     *engine.Job
+	maxAttempts int
 
 	mu        sync.Mutex // guards the rest
 	result    string
@@ -133,8 +134,8 @@ func (j *Job[T]) Complete(ctx context.Context, tx DB) error {
 	if err != nil {
 		return err
 	}
-	held, err := q.client.Complete(ctx, tx, a.claimed, engine.Report{Result: a.result, Then: then}, a.runner.store.Lease)
-	if cause := context.Cause(ctx); err == nil && !held || err != nil && errors.Is(cause, ErrClaimLost) {
+	ours, err := q.client.Complete(ctx, tx, a.claimed, engine.Report{Result: a.result, Then: then}, a.runner.store.Lease)
+	if cause := context.Cause(ctx); err == nil && !ours || err != nil && errors.Is(cause, ErrClaimLost) {
 		return fmt.Errorf("job %d: %w", j.ID, ErrClaimLost)
 	} else if err != nil {
 		return err

@@ -2,28 +2,33 @@ package pgwork
 
 import (
 	"context"
-	_ "embed"
+	"embed"
 
-	"github.com/pgwork/pgwork/internal/store"
+	"github.com/pgwork/pgwork/internal/schema"
 )
 
-//go:embed schema.sql
-var schemaSQL string
+//go:embed schema.sql sql migrations
+var schemaFiles embed.FS
 
-func release() store.Release { return store.Release{Schema: schemaSQL} }
+func init() {
+	var err error
+	if schema.Current, err = schema.Load(schemaFiles); err != nil {
+		panic(err)
+	}
+}
 
 // Migrate creates the queue's schema or brings it up to date. It is safe to call from many
 // processes at once and under load, and locks no table when there is nothing to do.
 func (q *Queue) Migrate(ctx context.Context) error {
-	return release().Migrate(ctx, q.pool, q.client.Schema)
+	return schema.Current.Migrate(ctx, q.pool, q.client.Schema)
 }
 
 // MigrationSQL returns the script that [Queue.Migrate] runs, for psql or a migration tool. An empty
-// schema means "pgwork". The script can be run again, and is best run in one transaction.
-func MigrationSQL(schema string) (string, error) {
-	name, err := schemaNamed(schema)
+// schema means "pgwork". The script is one statement, and can be run again.
+func MigrationSQL(schemaName string) (string, error) {
+	name, err := schemaNamed(schemaName)
 	if err != nil {
 		return "", err
 	}
-	return release().Script(name), nil
+	return schema.Current.Script(name), nil
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/pgwork/pgwork/internal/bounds"
 	"github.com/pgwork/pgwork/internal/engine"
 	"github.com/pgwork/pgwork/internal/store"
 )
@@ -111,8 +112,8 @@ func (q *Queue) EnqueueMany(ctx context.Context, db DB, jobs []Spec) ([]Receipt,
 
 // newJobs checks specs and encodes them for the store.
 func newJobs(specs []Spec) ([]engine.NewJob, error) {
-	if len(specs) > maxCallJobs {
-		return nil, invalid("%d jobs are enqueued at once, and the limit is %d", len(specs), maxCallJobs)
+	if len(specs) > bounds.MaxCallJobs {
+		return nil, invalid("%d jobs are enqueued at once, and the limit is %d", len(specs), bounds.MaxCallJobs)
 	}
 	jobs, bytes := make([]engine.NewJob, len(specs)), 0
 	for i, s := range specs {
@@ -122,8 +123,8 @@ func newJobs(specs []Spec) ([]engine.NewJob, error) {
 		} else if err != nil {
 			return nil, err
 		}
-		if bytes += len(job.Task) + len(job.Payload) + len(job.Options); bytes > maxCallBytes {
-			return nil, invalid("the jobs enqueued at once are over %d MiB", maxCallBytes>>20)
+		if bytes += len(job.Task) + len(job.Payload) + len(job.Options); bytes > bounds.MaxCallBytes {
+			return nil, invalid("the jobs enqueued at once are over %d MiB", bounds.MaxCallBytes>>20)
 		}
 		jobs[i] = job
 	}
@@ -143,7 +144,7 @@ func (q *Queue) Get(ctx context.Context, id int64) (*JobInfo, error) {
 
 func (q *Queue) getMany(ctx context.Context, ids []int64) ([]*JobInfo, error) {
 	rows, _ := q.pool.Query(ctx, q.client.SQL(`select `+store.InfoColumns+` from pgwork.get_jobs($1) j`), ids)
-	infos, err := pgx.CollectRows(rows, pgx.RowToAddrOfStructByPos[JobInfo])
+	infos, err := pgx.CollectRows(rows, pgx.RowToAddrOfStructByName[JobInfo])
 	return infos, q.client.Explain(err)
 }
 

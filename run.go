@@ -1,14 +1,12 @@
 package pgwork
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"runtime/debug"
 	"slices"
-	"time"
 
 	"github.com/pgwork/pgwork/internal/batch"
 	"github.com/pgwork/pgwork/internal/engine"
@@ -22,15 +20,12 @@ type runner struct {
 	store *store.Worker
 }
 
-var (
-	errGoexit     = errors.New("the handler called runtime.Goexit")
-	errRolledBack = errors.New("the transaction given to Complete did not commit")
-)
+var errGoexit = errors.New("the handler called runtime.Goexit")
 
 func runOne[T any](ctx context.Context, r *runner, claimed *engine.Job, fn func(context.Context, *Job[T]) error) {
 	job := newJob[T](r, claimed)
 	err, inner := errGoexit, ctx
-	defer func() { job.attempt.conclude(inner, err) }()
+	defer func() { job.attempt.conclude(ctx, inner, err) }()
 	call := func(ctx context.Context) (err error) {
 		defer recoverTo(&err)
 		inner = ctx
@@ -64,7 +59,7 @@ func runBatch[T any](ctx context.Context, r *runner, claimed []*engine.Job, fn f
 			if failure == nil {
 				failure = whole
 			}
-			job.attempt.conclude(inner, failure)
+			job.attempt.conclude(ctx, inner, failure)
 		}
 	}()
 	err = r.queue.wrapRun(ctx, infos, func(ctx context.Context) (err error) {
@@ -93,24 +88,19 @@ func splitBatchError(err error, ids []int64) (each map[int64]error, whole error)
 func newJob[T any](r *runner, c *engine.Job) *Job[T] {
 	job := &Job[T]{attempt: attempt{runner: r, claimed: c}}
 	info := &job.JobInfo
-	info.ID, info.Task, info.State, info.Priority, info.Group = c.ID, c.Task, StateRunning, int(c.Priority), c.Group
-	info.Attempt, info.MaxAttempts = c.Attempt(), r.maxAttemptsOf(c)
-	info.RunAt, info.CreatedAt, info.RawPayload = c.RunAt, c.CreatedAt, c.Payload
-	if d := c.Details; d != nil {
-		info.Meta, info.Lane, info.Key, info.Tick = d.Meta, d.Lane, d.Key, d.Tick
-		info.Parents, info.ParentsDead, info.ParentsCanceled = d.Parents, d.ParentsDead, d.ParentsCanceled
-		for _, e := range d.Errors {
-			info.Errors, info.LastError = append(info.Errors, AttemptError(e)), e.Error
-		}
+	if c.Details != nil {
+		_ = json.Unmarshal(c.Details, info) // the schema built it from typed columns
 	}
+	info.ID, info.Task, info.State, info.Priority, info.Group, info.Lane = c.ID, c.Task, StateRunning, int(c.Priority), c.Group, c.Lane
+	info.Attempt, info.RunAt, info.CreatedAt, info.RawPayload = c.Attempt, c.RunAt, c.CreatedAt, c.Payload
+	if info.MaxAttempts == 0 {
+		info.MaxAttempts = r.maxAttempts
+	}
+	if len(info.Errors) > 0 {
+		info.LastError = info.Errors[len(info.Errors)-1].Error
+	}
+	job.attempt.maxAttempts = info.MaxAttempts
 	return job
-}
-
-func (r *runner) maxAttemptsOf(c *engine.Job) int {
-	if c.Details == nil {
-		return r.maxAttempts
-	}
-	return cmp.Or(c.Details.MaxAttempts, r.maxAttempts)
 }
 
 func (j *Job[T]) decode() (err error) {
@@ -134,55 +124,4 @@ func recoverTo(err *error) {
 	if v := recover(); v != nil {
 		*err = fmt.Errorf("panic: %.4096s\n\n%s", fmt.Sprint(v), debug.Stack())
 	}
-}
-
-// conclude sets the claimed job's outcome from what its handler did and returned.
-func (a *attempt) conclude(ctx context.Context, err error) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	o := &a.claimed.Outcome
-	*o = engine.Outcome{Ending: engine.Succeeded, Keep: a.runner.keep, Completed: a.completed}
-	if err == nil && !a.completed && a.result == "" && a.then == nil {
-		return
-	}
-
-	o.Report = &engine.Report{}
-	if err == nil || a.completed {
-		then, thenErr := a.runner.queue.prepare(context.WithoutCancel(ctx), a.then[a.sent:])
-		o.Report.Result, o.Report.Then = a.result, then
-		if err == nil && thenErr != nil {
-			err = fmt.Errorf("a job given to Then: %w", thenErr)
-		} else if err == nil && a.completed {
-			err = errRolledBack // if it did commit, the store knows better
-		}
-	}
-	if err != nil {
-		if broken := a.fail(err, a.runner.backoff); broken != nil {
-			_ = a.fail(broken, defaultBackoff) // neither of these can panic
-		}
-	}
-}
-
-// fail calls the application's error and backoff, and returns their panic.
-func (a *attempt) fail(err error, backoff func(int) time.Duration) (panicked error) {
-	defer recoverTo(&panicked)
-	c, o := a.claimed, &a.claimed.Outcome
-	if snooze, ok := errors.AsType[*SnoozeError](err); ok {
-		o.Ending, o.Delay = engine.Snoozed, max(snooze.Delay, 0)
-		if snooze.Group && c.Group != "" {
-			o.Ending = engine.GroupSnoozed
-		}
-		return nil
-	}
-	o.Report.Error = cmp.Or(storable(err.Error()), "an error with no text")
-	o.Report.Logged = o.Report.Error
-	if decode, ok := errors.AsType[*decodeError](err); ok {
-		o.Report.Logged = decode.what + " doesn't decode; see the job's last error"
-	}
-	if _, permanent := errors.AsType[*PermanentError](err); permanent || c.Attempt() >= a.runner.maxAttemptsOf(c) {
-		o.Ending = engine.Dead
-	} else {
-		o.Ending, o.Delay = engine.Failed, max(backoff(c.Attempt()), 0)
-	}
-	return nil
 }

@@ -3,12 +3,12 @@ package pgwork
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"fmt"
 	"slices"
 	"strings"
 	"time"
 
+	"github.com/pgwork/pgwork/internal/bounds"
 	"github.com/pgwork/pgwork/internal/cron"
 	"github.com/pgwork/pgwork/internal/store"
 )
@@ -79,7 +79,7 @@ func (s Schedule) encode() (store.NewSchedule, error) {
 		return refuse("Backfill", "it is negative")
 	case o != nil && (!o.At.IsZero() || len(o.Parents) > 0):
 		return refuse("Spec", "it can't have an At or parents")
-	case s.StampPayload && (s.Spec.payload[0] != '{' || len(s.Spec.payload) > maxPayloadBytes-100):
+	case s.StampPayload && (s.Spec.payload[0] != '{' || len(s.Spec.payload) > bounds.MaxPayloadBytes-100):
 		return refuse("StampPayload", "the payload must be an object, with room for the stamp")
 	}
 	return stored, nil
@@ -98,82 +98,4 @@ func declareSchedules(schedules []Schedule) ([]store.NewSchedule, error) {
 		declared = append(declared, stored)
 	}
 	return declared, nil
-}
-
-// ticker fires due schedules for one worker.
-type ticker struct {
-	queue *Queue
-	store *store.Worker
-	// failedAt is when a schedule that can't fire was last logged. It stays due.
-	failedAt time.Time
-}
-
-func (t *ticker) fire(ctx context.Context, floor time.Time) (int, error) {
-	due, now, err := t.store.DueSchedules(ctx, floor)
-	if err != nil {
-		return 0, err
-	}
-	var firings []store.Firing
-	parsed := map[[2]string]*cron.Schedule{}
-	budget := maxPayloadBytes
-	for _, s := range due {
-		f, err := t.firing(ctx, s, now, parsed, &budget)
-		if err == nil {
-			firings = append(firings, f)
-		} else if time.Since(t.failedAt) > time.Minute {
-			t.failedAt = time.Now()
-			t.queue.logger.Error("pgwork: a schedule can't fire on this worker", "schedule", s.Name, "error", err)
-		}
-		if budget <= 0 {
-			break
-		}
-	}
-	if len(firings) == 0 {
-		return 0, nil
-	}
-	return t.store.Fire(ctx, firings)
-}
-
-// firing makes a schedule's due ticks, until they have used up a budget of bytes.
-func (t *ticker) firing(
-	ctx context.Context, s store.Schedule, now time.Time, parsed map[[2]string]*cron.Schedule, budget *int,
-) (f store.Firing, err error) {
-	times := parsed[[2]string{s.Cron, s.Zone}]
-	if times == nil {
-		if times, err = cron.Parse(s.Cron, s.Zone); err != nil {
-			return f, err
-		}
-		parsed[[2]string{s.Cron, s.Zone}] = times
-	}
-	template := Spec{task: s.Job.Task, payload: s.Job.Payload}
-	if err := json.Unmarshal([]byte(cmp.Or(s.Job.Options, "{}")), &template.options); err != nil {
-		return f, err
-	}
-
-	ticks, next := times.Due(s.NextAt, now, s.Backfill)
-	var specs []Spec
-	for i, tick := range ticks {
-		if *budget <= 0 {
-			next = tick
-			break
-		}
-		spec := template.with(func(o *options) { o.Tick = tick })
-		if s.Stamp {
-			spec.payload = stamped(spec.payload, tick, i < len(ticks)-1 || now.Sub(tick) >= time.Minute)
-		}
-		specs = append(specs, spec)
-		*budget -= len(spec.payload) + len(s.Job.Options) + 500
-	}
-	f.Schedule, f.NextAt = s, next
-	f.Ticks, err = t.queue.prepare(ctx, specs)
-	return f, err
-}
-
-// stamped adds to a marshalled object as text, which leaves the rest of it as it was.
-func stamped(object string, tick time.Time, backfilled bool) string {
-	members := strings.TrimSuffix(object, "}")
-	if members != "{" {
-		members += ","
-	}
-	return fmt.Sprintf(`%s"_cron":{"ts":"%s","backfilled":%t}}`, members, tick.UTC().Format("2006-01-02T15:04:05.000Z"), backfilled)
 }

@@ -44,7 +44,7 @@ func (a *attempt) storedStep(ctx context.Context, name string) (string, error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if a.steps == nil {
-		if err := insist(ctx, func(ctx context.Context) error {
+		if err := retryThroughOutage(ctx, func(ctx context.Context) error {
 			steps, err := a.runner.store.Steps(ctx, a.claimed.ID)
 			if err == nil {
 				a.steps = steps
@@ -59,7 +59,7 @@ func (a *attempt) storedStep(ctx context.Context, name string) (string, error) {
 
 func (a *attempt) storeStep(ctx context.Context, name, result string) error {
 	var stored bool
-	if err := insist(ctx, func(ctx context.Context) (err error) {
+	if err := retryThroughOutage(ctx, func(ctx context.Context) (err error) {
 		stored, err = a.runner.store.StoreStep(ctx, a.claimed, name, result)
 		return err
 	}); err != nil {
@@ -73,14 +73,14 @@ func (a *attempt) storeStep(ctx context.Context, name, result string) error {
 	return nil
 }
 
-// insist repeats a call through an outage, until ctx ends. It calls at least once, and never cuts
+// retryThroughOutage repeats a call until it is answered or ctx ends. It calls at least once, and never cuts
 // a call short: a step that has run should be stored, even as the handler's time runs out.
-func insist(ctx context.Context, call func(context.Context) error) error {
+func retryThroughOutage(ctx context.Context, call func(context.Context) error) error {
 	for failures := 0; ; failures++ {
 		bounded, cancel := context.WithTimeout(context.WithoutCancel(ctx), 10*time.Second)
 		err := call(bounded)
 		cancel()
-		if err == nil || store.Hopeless(err) || store.Refused(err) {
+		if err == nil || store.NeedsRepair(err) || store.Refused(err) {
 			return err
 		}
 		if !engine.Sleep(ctx, engine.RetryDelay(failures)) {

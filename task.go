@@ -7,7 +7,9 @@ import (
 	"math/rand/v2"
 	"time"
 
+	"github.com/pgwork/pgwork/internal/bounds"
 	"github.com/pgwork/pgwork/internal/engine"
+	"github.com/pgwork/pgwork/internal/planner"
 )
 
 // Task is a kind of job, whose payload is a T that travels as JSON. The worker's copy of the
@@ -67,7 +69,7 @@ func (t Task[T]) BatchHandler(size int, fn func(context.Context, []*Job[T]) erro
 
 func (t Task[T]) handler(batchSize int) Handler {
 	h := Handler{
-		name: t.Name, maxAttempts: cmp.Or(t.MaxAttempts, 25), timeout: max(cmp.Or(t.Timeout, time.Hour), 0),
+		name: t.Name, maxAttempts: cmp.Or(t.MaxAttempts, bounds.DefaultMaxAttempts), timeout: max(cmp.Or(t.Timeout, time.Hour), 0),
 		backoff: t.Backoff, keep: t.Keep, batchSize: batchSize,
 	}
 	if h.backoff == nil {
@@ -84,8 +86,8 @@ func (h Handler) check() error {
 		return invalid("task %q has MaxAttempts %d, which must be from 1 to %d", h.name, h.maxAttempts, math.MaxInt32)
 	case h.keep < 0:
 		return invalid("task %q has a negative Keep", h.name)
-	case h.batchSize < 1 || h.batchSize > engine.MaxClaim:
-		return invalid("task %q has batch size %d, which must be from 1 to %d", h.name, h.batchSize, engine.MaxClaim)
+	case h.batchSize < 1 || h.batchSize > planner.MaxJobs:
+		return invalid("task %q has batch size %d, which must be from 1 to %d", h.name, h.batchSize, planner.MaxJobs)
 	}
 	return checkName("task name", h.name)
 }

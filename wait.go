@@ -111,7 +111,7 @@ func (q *Queue) answerWaiters(ctx context.Context) {
 	if err == nil && len(asking) > 0 {
 		infos, err = q.getMany(ctx, slices.Collect(maps.Keys(asking)))
 	}
-	if err != nil && !store.Hopeless(err) && !errors.Is(err, puddle.ErrClosedPool) {
+	if err != nil && !store.NeedsRepair(err) && !errors.Is(err, puddle.ErrClosedPool) {
 		return
 	}
 	found := map[int64]*JobInfo{}

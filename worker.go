@@ -8,6 +8,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgwork/pgwork/internal/engine"
+	"github.com/pgwork/pgwork/internal/schema"
 	"github.com/pgwork/pgwork/internal/store"
 )
 
@@ -65,7 +66,7 @@ func (q *Queue) work(ctx context.Context, given *WorkOptions, handlers []Handler
 	if err != nil {
 		return err
 	}
-	declared := store.WorkerConfig{Concurrency: opts.Concurrency, Lease: opts.Lease}
+	declared := store.WorkerConfig{Version: schema.Current.Version, Concurrency: opts.Concurrency, Lease: opts.Lease}
 	if declared.Tasks, err = declareTasks(handlers); err != nil {
 		return err
 	}

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/pgwork/pgwork"
+	"github.com/pgwork/pgwork/internal/bounds"
 	"github.com/pgwork/pgwork/internal/store"
 )
 
@@ -25,7 +26,7 @@ func (c *Client) WithProgress(fn func(jobs int64)) *Client {
 // they count stays changed even if they return an error. A job is changed only if it still matches
 // the filter at that moment.
 func (c *Client) Retry(ctx context.Context, f Filter) (int64, error) {
-	b := bulk{c: c, filter: f, function: "retry_jobs"}
+	b := bulk{c: c, filter: f, function: retryJobs}
 	err := b.run(ctx, pgwork.StateScheduled, pgwork.StateDead, pgwork.StateCanceled)
 	return b.changed, err
 }
@@ -77,6 +78,7 @@ func keptError(ids []int64) error {
 }
 
 const (
+	retryJobs    = "retry_jobs"
 	deleteJobs   = "delete_jobs"
 	codeDeadlock = "40P01"
 )
@@ -113,11 +115,21 @@ func (b *bulk) run(ctx context.Context, states ...pgwork.State) error {
 	})
 }
 
+// locks names the functions that lock what the change needs, in the schema's lock order.
+func (b *bulk) locks() []string {
+	if b.function == retryJobs {
+		return []string{"lock_keys_of", "lock_jobs"}
+	}
+	return []string{"lock_jobs"}
+}
+
 // apply locks a batch, and changes the jobs that match the filter under that lock.
 func (b *bulk) apply(ctx context.Context, ids []int64) (kept []int64, err error) {
 	changed, err := write(ctx, b.c, func(s session) (int, error) {
-		if _, err := scalar[bool](ctx, s, `select true from pgwork.lock_jobs(@ids::bigint[])`, args{"ids": ids}); err != nil {
-			return 0, err
+		for _, lock := range b.locks() {
+			if _, err := scalar[bool](ctx, s, `select true from pgwork.`+lock+`(@ids::bigint[])`, args{"ids": ids}); err != nil {
+				return 0, err
+			}
 		}
 		matches, err := s.match(ctx, b.filter, spanOf(ids), len(ids))
 		if err != nil || len(matches) == 0 {
@@ -147,8 +159,8 @@ func (c *Client) Pause(ctx context.Context, task string) error { return c.setPau
 func (c *Client) Resume(ctx context.Context, task string) error { return c.setPaused(ctx, task, false) }
 
 func (c *Client) setPaused(ctx context.Context, task string, paused bool) error {
-	if task == "" || len(task) > 512 {
-		return invalid("a task's name is 1 to 512 bytes long")
+	if task == "" || len(task) > bounds.MaxNameBytes {
+		return invalid("a task's name is 1 to %d bytes long", bounds.MaxNameBytes)
 	} else if err := checkText(task); err != nil {
 		return err
 	}

@@ -76,11 +76,11 @@ func (c *Client) Detail(ctx context.Context, id int64) (*Detail, error) {
 		if err != nil {
 			return nil, err
 		}
-		parents, err := s.load(ctx, summaryColumns, Filter{}, around.Parents)
+		parents, err := s.load(ctx, store.SummaryColumns, Filter{}, around.Parents)
 		if err != nil {
 			return nil, err
 		}
-		children, err := s.load(ctx, summaryColumns, Filter{}, around.Children)
+		children, err := s.load(ctx, store.SummaryColumns, Filter{}, around.Children)
 		return &Detail{jobs[0], around.why(jobs[0], parents), around.Worker, some(steps), some(parents), some(children)}, err
 	})
 }

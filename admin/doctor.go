@@ -12,6 +12,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/pgwork/pgwork"
+	"github.com/pgwork/pgwork/internal/schema"
 	"github.com/pgwork/pgwork/internal/store"
 )
 
@@ -109,16 +110,16 @@ func (d doctor) grants(ctx context.Context) (problems []Problem, err error) {
 func (d doctor) version(ctx context.Context) ([]Problem, error) {
 	v, err := read(ctx, d.c, func(s session) (store.Version, error) { return d.c.schema.Version(ctx, s.tx) })
 	switch {
-	case err != nil || v.Check(d.c.schema, store.ClientVersion) == nil:
+	case err != nil || v.Check(d.c.schema, schema.Current.Version) == nil:
 		return nil, err
 	case v.Version == 0:
 		return []Problem{{fmt.Sprintf("schema %q holds no queue", d.c.schema), `check the database and the schema's name, or run "pgwork migrate"`}}, nil
 	}
 	cure := `run "pgwork migrate"`
-	if v.Version > store.ClientVersion {
+	if v.Version > schema.Current.Version {
 		cure = "upgrade pgwork"
 	}
-	return []Problem{{fmt.Sprintf("schema %q is at version %d, and this program is for version %d", d.c.schema, v.Version, store.ClientVersion), cure}}, nil
+	return []Problem{{fmt.Sprintf("schema %q is at version %d, and this program is for version %d", d.c.schema, v.Version, schema.Current.Version), cure}}, nil
 }
 
 func (d doctor) snapshots(ctx context.Context) ([]Problem, error) {

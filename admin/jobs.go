@@ -41,7 +41,7 @@ func (c *Client) Jobs(ctx context.Context, f Filter) iter.Seq2[*pgwork.JobInfo, 
 // LastError stays.
 func (c *Client) Summaries(ctx context.Context, f Filter) iter.Seq2[*pgwork.JobInfo, error] {
 	return c.stream(ctx, f, func(s session, ids []int64) ([]*pgwork.JobInfo, int, error) {
-		jobs, err := s.load(ctx, summaryColumns, f, ids)
+		jobs, err := s.load(ctx, store.SummaryColumns, f, ids)
 		return jobs, len(ids), err
 	})
 }

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/pgwork/pgwork"
+	"github.com/pgwork/pgwork/internal/store"
 )
 
 // Worker is a call of Work that has been heard from within its lease.
@@ -112,7 +113,7 @@ func (c *Client) BlockedLanes(ctx context.Context, opts PageOptions) (Page[Lane]
 		for _, row := range rows {
 			ids = append(ids, row.Head)
 		}
-		jobs, err := s.load(ctx, summaryColumns, Filter{}, ids)
+		jobs, err := s.load(ctx, store.SummaryColumns, Filter{}, ids)
 		heads := map[int64]*pgwork.JobInfo{}
 		for _, job := range jobs {
 			heads[job.ID] = job

@@ -4,29 +4,27 @@ import (
 	"context"
 	"math"
 	"slices"
-	"strings"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgtype"
 
 	"github.com/pgwork/pgwork"
-	"github.com/pgwork/pgwork/internal/store"
 )
 
 // There are two ways through the job table. The primary key gives id order, but passes every job.
-// The workers' indexes lead straight to a shelf, the jobs of one stored state and task, but in
-// their own order. So jobs are gathered from the shelves and sorted, unless there are too many.
+// The workers' indexes lead straight to a range, the jobs of one stored state and task, but in
+// their own order. So jobs are gathered from the ranges and sorted, unless there are too many.
 
 const (
 	// spanJobs is how many jobs one statement of a whole scan looks at.
 	spanJobs = 10_000
 	// maxGathered is the most ids that a whole scan sorts in memory.
 	maxGathered = 500_000
-	// heldShelf stands for the jobs that workers hold, whatever their task.
-	heldShelf = "held"
+	// claimedRange stands for the jobs that workers have claimed, whatever their task.
+	claimedRange = "claimed"
 )
 
-// position is a place on the shelves.
+// position is a place in the ranges.
 type position struct {
 	State    string             `json:"s,omitempty"`
 	Task     string             `json:"t,omitempty"`
@@ -36,26 +34,11 @@ type position struct {
 	ID       int64              `json:"i"`
 }
 
-// storedStates returns, sorted, where the filter's states are kept. A held job may already show as
-// succeeded or canceled, and a scheduled one that has fallen due shows as ready.
-func (f Filter) storedStates() []string {
-	var stored []string
-	for _, state := range States() {
-		if state != pgwork.StateRunning && f.allows(state) || state == pgwork.StateScheduled && f.allows(pgwork.StateReady) {
-			stored = append(stored, string(state))
-		}
-	}
-	if f.allows(pgwork.StateRunning, pgwork.StateSucceeded, pgwork.StateCanceled) {
-		stored = append(stored, heldShelf)
-	}
-	return sortedSet(stored)
-}
-
-// walk visits up to n jobs after a position, on the shelves where the filter's jobs may be.
+// walk visits up to n jobs after a position, in the ranges where the filter's jobs may be.
 func (s session) walk(ctx context.Context, f Filter, from position, n int, visit func(position)) (err error) {
 	names := f.Tasks
 	if names == nil {
-		if names, err = column[string](ctx, s, statement("shelves"), nil); err != nil {
+		if names, err = column[string](ctx, s, statement("ranges"), nil); err != nil {
 			return err
 		}
 	}
@@ -66,23 +49,32 @@ func (s session) walk(ctx context.Context, f Filter, from position, n int, visit
 			states, tasks = append(states, state), append(tasks, task)
 		}
 	}
-	for _, state := range f.storedStates() {
-		if state == heldShelf {
-			add(state, "")
+	stored, err := records[struct {
+		Name    string
+		OnlyDue bool
+	}](ctx, s, statement("stored_states"), f.args(span{}))
+	if err != nil {
+		return err
+	}
+	onlyDue := false
+	for _, state := range stored {
+		if state.Name == claimedRange {
+			add(state.Name, "")
 			continue
 		}
+		onlyDue = onlyDue || state.OnlyDue
 		for _, task := range names {
-			add(state, task)
+			add(state.Name, task)
 		}
 	}
 	if len(states) == 0 || states[0] != from.State || tasks[0] != from.Task {
 		from = position{Priority: math.MinInt32 - 1, DueAt: pgtype.Timestamptz{InfinityModifier: pgtype.NegativeInfinity, Valid: true}}
 	}
 	rows := s.query(ctx, statement("walk"), args{
-		"states": states, "tasks": tasks, "only_due": !f.allows(pgwork.StateScheduled), "jobs": n,
+		"states": states, "tasks": tasks, "only_due": onlyDue, "jobs": n,
 		"priority": from.Priority, "group_name": from.Group, "due_at": from.DueAt, "id": from.ID,
 	})
-	var p position
+	var p position // scanned by hand, as there may be half a million rows
 	_, err = pgx.ForEachRow(rows, []any{&p.State, &p.Task, &p.Priority, &p.Group, &p.DueAt, &p.ID}, func() error {
 		visit(p)
 		return nil
@@ -139,14 +131,9 @@ func (s session) match(ctx context.Context, f Filter, in span, limit int) ([]int
 	return column[int64](ctx, s, selectMatching("j.id"), a)
 }
 
-// summaryColumns leaves out what may be large.
-var summaryColumns = strings.NewReplacer(
-	"j.payload", "null", "j.result", "null", "j.errors", "null::jsonb",
-).Replace(store.InfoColumns)
-
 // load returns, in order, those of the jobs that the filter matches.
 func (s session) load(ctx context.Context, columns string, f Filter, ids []int64) ([]*pgwork.JobInfo, error) {
-	return pgx.CollectRows(s.query(ctx, selectMatching(columns), f.args(spanOf(ids))), pgx.RowToAddrOfStructByPos[pgwork.JobInfo])
+	return pgx.CollectRows(s.query(ctx, selectMatching(columns), f.args(spanOf(ids))), pgx.RowToAddrOfStructByNameLax[pgwork.JobInfo])
 }
 
 // scan passes fn the filter's ids in order, a few at a time and outside any transaction. It leaves

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/pgwork/pgwork"
+	"github.com/pgwork/pgwork/internal/store"
 )
 
 const (
@@ -52,7 +53,7 @@ func (c *Client) JobPage(ctx context.Context, f Filter, opts PageOptions) (Page[
 				break
 			}
 		}
-		page.Items, err = s.load(ctx, summaryColumns, Filter{}, ids)
+		page.Items, err = s.load(ctx, store.SummaryColumns, Filter{}, ids)
 		return page, err
 	})
 }
@@ -63,11 +64,11 @@ type search func(from position, n int) (ids []int64, next *position, err error)
 // chooseSearch keeps to the order that the first page chose: a position by id has no state.
 func (s session) chooseSearch(ctx context.Context, f Filter, from position) (search, error) {
 	if from.State != "" && f.IDs == nil {
-		return s.searchShelves(ctx, f), nil
+		return s.searchRanges(ctx, f), nil
 	}
 	gathered, err := s.gather(ctx, f, maxPageGathered)
 	if gathered == nil && f.indexed() && from.ID == 0 {
-		return s.searchShelves(ctx, f), err
+		return s.searchRanges(ctx, f), err
 	}
 	return s.searchByID(ctx, f, gathered), err
 }
@@ -89,7 +90,7 @@ func (s session) searchByID(ctx context.Context, f Filter, gathered []int64) sea
 	}
 }
 
-func (s session) searchShelves(ctx context.Context, f Filter) search {
+func (s session) searchRanges(ctx context.Context, f Filter) search {
 	return func(from position, n int) ([]int64, *position, error) {
 		var seen []position
 		var ids []int64

@@ -14,14 +14,14 @@ import (
 //go:embed sql
 var statements embed.FS
 
-// statement returns the text of a file in sql/, with held.sql in place of {{held}}.
+// statement returns the text of a file in sql/, with claimed.sql in place of {{claimed}}.
 func statement(name string) string {
 	text, err := statements.ReadFile("sql/" + name + ".sql")
 	if err != nil {
 		panic(err)
 	}
-	if before, after, found := strings.Cut(string(text), "{{held}}"); found {
-		return before + statement("held") + after
+	if before, after, found := strings.Cut(string(text), "{{claimed}}"); found {
+		return before + statement("claimed") + after
 	}
 	return string(text)
 }
@@ -76,13 +76,13 @@ func column[V any](ctx context.Context, s session, sql string, a args) ([]V, err
 	return pgx.CollectRows(s.query(ctx, sql, a), pgx.RowTo[V])
 }
 
-// records reads each row into a struct's fields, in their order.
+// records reads each row into the fields that are named like its columns.
 func records[R any](ctx context.Context, s session, sql string, a args) ([]R, error) {
-	return pgx.CollectRows(s.query(ctx, sql, a), pgx.RowToStructByPos[R])
+	return pgx.CollectRows(s.query(ctx, sql, a), pgx.RowToStructByName[R])
 }
 
 func record[R any](ctx context.Context, s session, sql string, a args) (R, error) {
-	return pgx.CollectExactlyOneRow(s.query(ctx, sql, a), pgx.RowToStructByPos[R])
+	return pgx.CollectExactlyOneRow(s.query(ctx, sql, a), pgx.RowToStructByName[R])
 }
 
 // readRecords runs one file of sql/ in a transaction of its own.

@@ -75,17 +75,17 @@ func (c *Client) Stats(ctx context.Context) ([]TaskStats, error) {
 		if err != nil {
 			return nil, err
 		}
-		shelves, err := column[string](ctx, s, statement("shelves"), nil)
+		ranges, err := column[string](ctx, s, statement("ranges"), nil)
 		if err != nil {
 			return nil, err
 		}
-		tasks := sortedSet(shelves)
+		tasks := sortedSet(ranges)
 		stats, err := records[TaskStats](ctx, s, statement("tasks"), args{"tasks": tasks})
 		if err != nil {
 			return nil, err
 		}
 		counted, err := records[tallyRow](ctx, s, statement("counts"),
-			args{"tasks": tasks, "cap": countCap(table.Pages, len(shelves))})
+			args{"tasks": tasks, "cap": countCap(table.Pages, len(ranges))})
 		if err != nil {
 			return nil, err
 		}
@@ -98,12 +98,12 @@ func (c *Client) Stats(ctx context.Context) ([]TaskStats, error) {
 	})
 }
 
-// countCap is how many jobs are counted on each shelf. A small table is counted whole.
-func countCap(pages int64, shelves int) int {
+// countCap is how many jobs are counted in each range. A small table is counted whole.
+func countCap(pages int64, ranges int) int {
 	if pages <= 4*sampledPages {
 		return 10 * countedJobs
 	}
-	return max(100, countedJobs/max(shelves, 2))
+	return max(100, countedJobs/max(ranges, 2))
 }
 
 // estimate returns what a sample says of the counts that reached their cap.

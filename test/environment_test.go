@@ -356,7 +356,7 @@ func TestLeastPrivilegeRoles(t *testing.T) {
 
 	for _, statement := range []string{
 		`select from pgwork.jobs`, `delete from pgwork.job`, `select pgwork.delete_jobs('{1}')`,
-		`select pgwork.set_paused('t', true)`, `set search_path = pgwork; select mark(true)`,
+		`select pgwork.set_paused('t', true)`, `set search_path = pgwork; select add_markers(true)`,
 	} {
 		_, err := producer.pool.Exec(producer.ctx, statement)
 		denied(err)

@@ -168,7 +168,7 @@ func TestClaimWhoseReplyIsLostExpires(t *testing.T) {
 	f := newFixture(t)
 	id := f.add(auditTask.With(0).MaxAttempts(1))
 	handler, ran := recording(auditTask)
-	far := f.losingReplyTo("claim")
+	far := f.losingReplyTo("claim_jobs")
 	far.start(shortLease, handler)
 	f.awaitState(id, pgwork.StateSucceeded)
 	assert.Len(t, ran, 1)
@@ -189,7 +189,7 @@ func TestOutcomeWhoseReplyIsLostIsStoredOnce(t *testing.T) {
 			f := newFixture(t)
 			task := pgwork.Task[int]{Name: "lossy", Backoff: func(int) time.Duration { return time.Hour }}
 			f.add(task.With(0))
-			f.losingReplyTo("settle").drain(pgwork.WorkOptions{}, task.Handler(func(_ context.Context, job *pgwork.Job[int]) error {
+			f.losingReplyTo("settle_jobs").drain(pgwork.WorkOptions{}, task.Handler(func(_ context.Context, job *pgwork.Job[int]) error {
 				job.Then(auditTask.With(0))
 				return c.outcome
 			}))

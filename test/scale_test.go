@@ -71,7 +71,7 @@ func TestBacklogThatCannotRunCostsAClaimNothing(t *testing.T) {
 			('ready', 'other', now()), ('ready', 'zother', now())) k (state, task, due_at)`)
 	for _, statistics := range []string{"stale", "fresh"} {
 		cost := f.meter(passJobs)
-		for _, function := range []string{"enqueue", "look", "promote", "claim", "settle", "rescue", "cancel_job", "get_jobs"} {
+		for _, function := range []string{"enqueue", "look", "promote", "claim_jobs", "settle_jobs", "rescue", "cancel_job", "get_jobs"} {
 			require.Contains(t, cost, function)
 		}
 		for function, c := range cost {
@@ -94,9 +94,7 @@ func TestOldSnapshotDoesNotMakeClaimsDearer(t *testing.T) {
 	})).listening()
 	pass := func(jobs int) {
 		want := ran.Load() + int64(jobs)
-		specs := numbered(plainTask, jobs)
-		specs[0] = specs[0].Priority(-1) // with two streams, the claim is a call of its own
-		f.addAll(specs...)
+		f.addAll(numbered(plainTask, jobs)...)
 		eventually(t, "they have run", func() bool { return ran.Load() >= want })
 	}
 	trickle := func() {
@@ -111,7 +109,7 @@ func TestOldSnapshotDoesNotMakeClaimsDearer(t *testing.T) {
 	}
 	f.awaitEmpty()
 	after := f.meter(trickle)
-	for _, function := range []string{"claim", "settle"} {
+	for _, function := range []string{"claim_jobs", "settle_jobs"} {
 		assert.Less(t, after[function].Buffers/after[function].Calls, before[function].Buffers/before[function].Calls+200, function)
 	}
 }

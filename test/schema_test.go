@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/pgwork/pgwork"
+	"github.com/pgwork/pgwork/internal/bounds"
 	"github.com/pgwork/pgwork/internal/pgtest"
 )
 
@@ -81,6 +82,20 @@ func TestSchemaKeepsItsRules(t *testing.T) {
 		"every table is logged":                        tables + `and relpersistence <> 'p'`,
 	} {
 		assert.Empty(t, queryOne[[]string](f, `select array(`+breakers+`)::text[]`), rule)
+	}
+}
+
+// The schema can't read Go's constants, so it has the few that it needs as well.
+func TestSchemaAndGoAgreeOnLimitsAndDefaults(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	assert.Equal(t, bounds.DefaultMaxAttempts, f.job(f.add(plainTask.With(0))).MaxAttempts)
+	for cast, limit := range map[string]int{
+		`select repeat('x', $1)::pgwork.label`: bounds.MaxNameBytes, `select $1::int::pgwork.payload_size`: bounds.MaxPayloadBytes,
+	} {
+		f.exec(cast, limit)
+		_, err := f.pool.Exec(f.ctx, cast, limit+1)
+		assert.Error(t, err, cast)
 	}
 }
 

@@ -4,47 +4,26 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"path/filepath"
+	"regexp"
+	"slices"
 	"strings"
-	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/pgwork/pgwork"
+	"github.com/pgwork/pgwork/admin"
 	"github.com/pgwork/pgwork/internal/pgtest"
+	"github.com/pgwork/pgwork/internal/schema"
 	"github.com/pgwork/pgwork/internal/store"
 )
 
-// trialRelease is a made-up release, versions ahead of the real one. Each version adds a column to
-// the job table, and its steps fail if they run twice.
-func trialRelease(t *testing.T, version, oldestClient int) store.Release {
-	t.Helper()
-	require.Equal(t, 1, store.ClientVersion, "the trial's steps must follow the real ones")
-	script, err := pgwork.MigrationSQL("")
-	require.NoError(t, err)
-	edit := func(old, changed string) {
-		require.Equal(t, 1, strings.Count(script, old), old)
-		script = strings.Replace(script, old, changed, 1)
-	}
-	var steps []string
-	var columns string
-	for v := 2; v <= version; v++ {
-		column := fmt.Sprintf("trial_%d integer not null default %[1]d", v)
-		steps, columns = append(steps, "alter table job add "+column+";"), columns+", "+column
-	}
-	edit("\n) with (fillfactor", "\n"+columns+") with (fillfactor")
-	edit(`'pgwork.version', '1'`, fmt.Sprintf(`'pgwork.version', '%d'`, version))
-	edit(`'pgwork.oldest_client', '1'`, fmt.Sprintf(`'pgwork.oldest_client', '%d'`, oldestClient))
-	edit("  elsif to_regtype(", "-- Upgrade steps go here.\n  elsif to_regtype(")
-	return store.Release{Schema: script, Steps: steps}
-}
-
-func (f *fixture) upgrade(ctx context.Context, release store.Release) error {
-	return release.Migrate(ctx, f.pool, store.Schema(f.Schema()))
+func (f *fixture) upgrade(ctx context.Context, r release) error {
+	return r.Migrate(ctx, f.pool, store.Schema(f.Schema()))
 }
 
 func (f *fixture) installedVersion() store.Version {
@@ -77,131 +56,153 @@ func (f *fixture) catalog() []string {
 			order by 1)`, f.Schema())
 }
 
-func TestUpgradeUnderLoadKeepsEveryJob(t *testing.T) {
+func TestRollingDeployFromTheLastRelease(t *testing.T) {
 	t.Parallel()
-	f := newFixture(t)
-	f.exec(`create table ledger (n int)`)
+	last := buildLastRelease(t)
+	fresh := newFixture(t).catalog()
+	for name, road := range roads {
+		t.Run(name, func(t *testing.T) {
+			f := openFixture(t, pgtest.Database(t), pgwork.Options{})
+			f.exec(`create table ledger (n int)`)
+			seeder := last.start(t, f.url, "seed")
+			const seeded = `select array_agg(to_jsonb(j) order by id) from pgwork.jobs j where task <> 'load'`
+			before, oldCatalog := queryOne[[]string](f, seeded), f.catalog()
+			require.Equal(t, 7, queryOne[int](f, `select count(distinct state) from pgwork.jobs`))
+			const files = `select array_agg(relfilenode) from pg_class where relnamespace = 'pgwork'::regnamespace`
+			filesBefore := queryOne[[]uint32](f, files)
 
-	still := pgwork.Task[string]{Name: "still", Keep: time.Hour, Backoff: func(int) time.Duration { return time.Hour }}
-	handler, runs := holding(t, still)
-	f.start(pgwork.WorkOptions{}, handler)
-	run := func(spec pgwork.Spec) *heldRun[string] { f.add(spec); return receive(t, runs) }
-	end := func(spec pgwork.Spec, err error, state pgwork.State) int64 {
-		r := run(spec)
-		require.NoError(t, r.SetResult("result"))
-		r.finish(err)
-		return f.awaitState(r.ID, state).ID
-	}
-	end(still.With("kept"), nil, pgwork.StateSucceeded)
-	end(still.With("backing off"), errors.New("once"), pgwork.StateScheduled)
-	dead := end(still.With("dead"), pgwork.Permanent(errors.New("for good")), pgwork.StateDead)
-	running := run(still.With("running").Lane("line").Debounce("key").Meta("a", "b"))
-	behind := f.addAll(still.With("in line").Lane("line"), still.With("successor").Debounce("key"), still.With("child").After(running.ID))
-	f.addAll(still.With("orphan").After(dead), pgwork.Task[int]{Name: "unworked"}.With(1).Group("g").Priority(3))
-	require.NoError(t, f.Cancel(f.ctx, f.pool, f.add(still.With("canceled").Delay(time.Hour))))
-	const others = `select array_agg(j::text order by id) from pgwork.jobs j where task <> 'load'`
-	before := queryOne[[]string](f, others)
-	require.Equal(t, 7, queryOne[int](f, `select count(distinct state) from pgwork.jobs`))
-
-	load := pgwork.Task[int]{Name: "load", MaxAttempts: 1, Keep: time.Hour}
-	loadHandler := load.Handler(func(ctx context.Context, job *pgwork.Job[int]) error {
-		return pgx.BeginFunc(ctx, f.pool, func(tx pgx.Tx) error {
-			_, err := tx.Exec(ctx, `insert into ledger values ($1)`, job.Payload)
-			return errors.Join(err, job.Complete(ctx, tx))
-		})
-	})
-	loadWorker := f.start(pgwork.WorkOptions{Concurrency: 2}, loadHandler)
-	var producers errgroup.Group
-	var produced atomic.Int64
-	var enough atomic.Bool
-	t.Cleanup(func() { enough.Store(true); _ = producers.Wait() })
-	for range 6 {
-		producers.Go(func() error {
-			for !enough.Load() { // each waits for its job, so that no backlog grows on a slow machine
-				n := int(produced.Add(1))
-				receipt, err := f.Enqueue(f.ctx, f.pool, load.With(n).Unique(fmt.Sprint(n)).Lane(fmt.Sprint(n%4)))
-				if err != nil {
-					return err
-				} else if job, err := f.Wait(f.ctx, receipt.ID); err != nil || job.State != pgwork.StateSucceeded {
-					return errors.Join(err, fmt.Errorf("job %d didn't succeed: %+v", receipt.ID, job))
+			oldWorker, producer := last.start(t, f.url, "work"), last.start(t, f.url, "produce", "100")
+			awaitMore := func() {
+				f.awaitSQL(`select count(*) > $1::int + 20 from ledger`, queryOne[int](f, `select count(*) from ledger`))
+			}
+			awaitMore()
+			require.NoError(t, road(t, thisRelease(), f.pool))
+			assert.Equal(t, store.Version{Version: schema.Current.Version, OldestClient: schema.Current.Version - 1}, f.installedVersion())
+			assert.Subset(t, queryOne[[]uint32](f, files), filesBefore, "no table or index is rewritten")
+			for i, job := range before { // the view may have gained columns
+				assert.True(t, queryOne[bool](f, `select ($1::text::jsonb @> $2::text::jsonb)`, queryOne[[]string](f, seeded)[i], job), job)
+			}
+			upgraded := f.catalog()
+			assert.Subset(t, upgraded, slices.DeleteFunc(slices.Clone(fresh), isVersionStamp))
+			for _, entry := range upgraded {
+				if !slices.Contains(fresh, entry) && !isVersionStamp(entry) {
+					assert.True(t, strings.HasPrefix(entry, "CREATE OR REPLACE FUNCTION") && slices.Contains(oldCatalog, entry),
+						"only the last release's functions are left over: %.200s", entry)
 				}
 			}
-			return nil
+
+			awaitMore()
+			oldWorker.stop()
+			oldWorker = last.start(t, f.url, "work") // it restarts, and calls its own Migrate
+			awaitMore()
+			f.start(pgwork.WorkOptions{}, pgwork.Task[int]{Name: "load"}.Handler(func(ctx context.Context, job *pgwork.Job[int]) error {
+				return pgx.BeginFunc(ctx, f.pool, func(tx pgx.Tx) error {
+					_, err := tx.Exec(ctx, `insert into ledger values ($1)`, job.Payload)
+					return errors.Join(err, job.Complete(ctx, tx))
+				})
+			}))
+			awaitMore()
+			oldWorker.stop()
+			awaitMore()
+			produced, _, _ := strings.Cut(producer.stop(), " ")
+			f.awaitSQL(`select not exists (select from pgwork.jobs where task = 'load')`)
+			assert.Equal(t, produced+" "+produced, queryOne[string](f, `select count(*) || ' ' || count(distinct n) from ledger`))
+
+			// What the last release stored, this one runs.
+			seeder.stop()
+			_, err := admin.New(f.Queue).Retry(f.ctx, admin.Filter{Tasks: []string{"still"}})
+			require.NoError(t, err)
+			finish := func(ctx context.Context, job *pgwork.Job[string]) error {
+				step, err := pgwork.Step(ctx, job, "step", func(context.Context) (string, error) { return "new", nil })
+				return errors.Join(err, job.SetResult(step))
+			}
+			f.start(pgwork.WorkOptions{}, pgwork.Task[string]{Name: "still", Keep: time.Hour}.Handler(finish),
+				pgwork.Task[string]{Name: "unworked", Keep: time.Hour}.Handler(finish))
+			f.awaitSQL(`select count(*) = $1 from pgwork.jobs where state = 'succeeded'`, len(before))
+			assert.Equal(t, 2, queryOne[int](f, `select count(*) from pgwork.jobs where result::text like '%last release%'`), "stored steps")
 		})
 	}
-	const moreDone = `select count(*) >= $1::int + 10 from ledger`
-	f.awaitSQL(moreDone, 0)
-
-	migrator := openFixture(t, f.url, pgwork.Options{})
-	release := trialRelease(t, 3, 1)
-	ctx, cancel := context.WithTimeout(f.ctx, patience)
-	defer cancel()
-	var migrations errgroup.Group
-	for range 3 {
-		migrations.Go(func() error { return migrator.upgrade(ctx, release) })
-	}
-	require.NoError(t, migrations.Wait())
-	assert.Equal(t, store.Version{Version: 3, OldestClient: 1}, f.installedVersion())
-	assert.Equal(t, before, queryOne[[]string](f, others))
-
-	f.awaitSQL(moreDone, produced.Load())
-	loadWorker.stop()
-	f.migrated().start(pgwork.WorkOptions{}, loadHandler) // the old program restarts
-	enough.Store(true)
-	require.NoError(t, producers.Wait())
-	assert.Equal(t, []int64{produced.Load(), produced.Load()}, queryOne[[]int64](f, `select array[count(*), count(distinct n)] from ledger`))
-
-	running.finish(nil)
-	for range behind {
-		receive(t, runs).finish(nil)
-	}
-	for _, id := range append(behind, running.ID) {
-		assert.Equal(t, 1, f.awaitState(id, pgwork.StateSucceeded).Attempt)
-	}
 }
+
+func isVersionStamp(entry string) bool { return strings.Contains(entry, "pgwork.schema_version(") }
 
 func TestEveryRoadGivesOneCatalog(t *testing.T) {
 	t.Parallel()
-	second, third := trialRelease(t, 2, 1), trialRelease(t, 3, 1)
-	fresh := openFixture(t, pgtest.Database(t), pgwork.Options{})
-	require.NoError(t, fresh.upgrade(fresh.ctx, third))
-	want := fresh.catalog()
-
-	stepwise := newFixture(t)
-	assert.NotEqual(t, want, stepwise.catalog())
-	require.NoError(t, stepwise.upgrade(stepwise.ctx, second))
-	require.NoError(t, stepwise.upgrade(stepwise.ctx, third))
-	assert.Equal(t, want, stepwise.catalog())
-	takeTour(stepwise)
-
-	byHand := openFixture(t, pgtest.Database(t), pgwork.Options{})
-	first, err := pgwork.MigrationSQL("")
-	require.NoError(t, err)
-	for _, script := range []string{first, third.Script("pgwork"), third.Script("pgwork")} {
-		_, err := byHand.client("psql", script, "-X", "--set=ON_ERROR_STOP=1")
-		require.NoError(t, err)
+	next, afterNext := trialRelease(t, 1, ""), trialRelease(t, 1, "", "")
+	catalogAfter := func(road string, releases ...release) []string {
+		f := openFixture(t, pgtest.Database(t), pgwork.Options{})
+		for _, r := range releases {
+			require.NoError(t, roads[road](t, r, f.pool), road)
+		}
+		assert.Equal(t, releases[len(releases)-1].Version, f.installedVersion().Version)
+		return slices.DeleteFunc(f.catalog(), isVersionStamp)
 	}
-	assert.Equal(t, want, byHand.catalog())
+	want := catalogAfter("Migrate", afterNext)
+	assert.NotEqual(t, want, catalogAfter("Migrate", next))
+	assert.Equal(t, want, catalogAfter("Migrate", thisRelease(), next, afterNext))
+	for road := range roads {
+		assert.Equal(t, want, catalogAfter(road, thisRelease(), afterNext, afterNext), road)
+	}
 }
 
-// Unless told otherwise, psql goes on after an error.
-func TestAnOldScriptInPsqlChangesNothing(t *testing.T) {
+func TestEveryMigrationIsIncludedInItsPlace(t *testing.T) {
 	t.Parallel()
-	f := openFixture(t, pgtest.Database(t), pgwork.Options{})
-	require.NoError(t, f.upgrade(f.ctx, trialRelease(t, 2, 1)))
+	names, err := filepath.Glob("migrations/*")
+	require.NoError(t, err)
+	assert.Equal(t, schema.Current.Version, len(names)+1)
+	assert.Equal(t, names, regexp.MustCompile(`migrations/\S+`).FindAllString(readPage(t, "schema.sql"), -1))
+	for i, name := range names {
+		assert.Contains(t, name, fmt.Sprintf("/%04d_", i+2))
+	}
+}
+
+func TestAnOldScriptOrAFailedUpgradeChangesNothing(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	require.NoError(t, f.upgrade(f.ctx, trialRelease(t, 1, "")))
 	app := openFixture(t, f.url, pgwork.Options{Schema: "public"})
 	app.exec(`create function whoami() returns name language sql security definer as 'select current_user'`)
 	queueBefore, appBefore := f.catalog(), app.catalog()
-
-	old, err := pgwork.MigrationSQL("")
-	require.NoError(t, err)
-	_, err = f.client("psql", old, "-X")
-	require.NoError(t, err)
-	assert.Contains(t, f.logs.String(), "newer than this script")
-	assert.Equal(t, queueBefore, f.catalog())
-	assert.Equal(t, len(appBefore), len(app.catalog()), "objects in the application's schema")
-	assert.Subset(t, app.catalog(), appBefore)
+	for name, road := range roads {
+		if name != "Migrate" { // which leaves a newer schema alone
+			assert.ErrorContains(t, road(t, thisRelease(), f.pool), "newer than this script")
+		}
+		assert.ErrorContains(t, road(t, trialRelease(t, 1, "", "", "select 1 / 0;"), f.pool), "division by zero")
+		assert.Equal(t, queueBefore, f.catalog(), name)
+		assert.Equal(t, appBefore, app.catalog(), name)
+	}
 }
+
+func TestUpgradeMakesAutovacuumGiveWay(t *testing.T) {
+	t.Parallel()
+	server := pgtest.Cluster(t, "autovacuum_naptime=1")
+	f := openFixture(t, server.URL, pgwork.Options{}).migrated()
+	f.exec(`alter table pgwork.job set (autovacuum_vacuum_cost_delay = 100, autovacuum_vacuum_cost_limit = 1)`)
+	f.exec(`select count(pgwork.add_job('t', to_json(repeat('x', 1000)))) from generate_series(1, 5000)`)
+	f.pool.Reset() // a session reports its statistics when it ends
+	f.awaitSQL(`select exists (select from pg_stat_progress_vacuum where relid = 'pgwork.job'::regclass)`)
+	require.NoError(t, f.upgrade(f.ctx, trialRelease(t, 1, "")))
+	assert.Contains(t, server.Log(), "canceling autovacuum task")
+}
+
+// A worker's transactions take the tables in either order.
+func TestUpgradeDeadlocksWithNobody(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	tx := f.begin()
+	f.addIn(tx, plainTask.With(0))
+	outcome := make(chan error, 1)
+	go func() { outcome <- roads["psql -1 -f"](t, trialRelease(t, 1, ""), f.pool) }()
+	f.awaitSQL(upgradeWaits)
+	_, err := tx.Exec(f.ctx, `select from pgwork.jobs`) // the upgrade has locked this
+	require.NoError(t, err)
+	require.NoError(t, tx.Commit(f.ctx))
+	require.NoError(t, receive(t, outcome))
+}
+
+// upgradeWaits is true once an upgrade has begun to take its locks.
+const upgradeWaits = `select exists (select from pg_locks l join pg_stat_activity a using (pid)
+	where a.datname = current_database() and (l.mode = 'AccessExclusiveLock' and not l.granted or a.wait_event = 'PgSleep'))`
 
 func TestUpgradeGivesWayToALongTransaction(t *testing.T) {
 	t.Parallel()
@@ -212,39 +213,27 @@ func TestUpgradeGivesWayToALongTransaction(t *testing.T) {
 	open := f.begin()
 	f.addIn(open, task.With(-1))
 
-	release := trialRelease(t, 2, 1)
+	next := trialRelease(t, 1, "")
 	ctx, giveUp := context.WithCancel(f.ctx)
 	defer giveUp()
 	outcomes := make(chan error, 1)
-	go func() { outcomes <- f.upgrade(ctx, release) }()
-	const waiting = `select exists (select from pg_locks where not granted and mode = 'AccessExclusiveLock'
-		and database = (select oid from pg_database where datname = current_database()))`
+	go func() { outcomes <- f.upgrade(ctx, next) }()
 	for try := range 2 {
-		f.awaitSQL(waiting)
-		f.add(task.With(try)) // queues behind the migration, until that lets go
+		f.awaitSQL(upgradeWaits)
+		f.add(task.With(try)) // may queue behind the upgrade, until that lets go
 		assert.Equal(t, try, receive(t, ran).Payload)
 	}
 	giveUp()
 	require.ErrorIs(t, receive(t, outcomes), context.Canceled)
-	assert.Equal(t, 1, f.installedVersion().Version)
+	f.awaitSQL(`select not (` + upgradeWaits + `)`)
+	assert.Equal(t, schema.Current.Version, f.installedVersion().Version)
 
-	go func() { outcomes <- f.upgrade(f.ctx, release) }()
-	f.awaitSQL(waiting)
-	f.awaitSQL(`select not (` + waiting + `)`)
+	go func() { outcomes <- f.upgrade(f.ctx, next) }()
+	f.awaitSQL(upgradeWaits)
 	require.NoError(t, open.Commit(f.ctx))
 	require.NoError(t, receive(t, outcomes))
-	assert.Equal(t, 2, f.installedVersion().Version)
+	assert.Equal(t, next.Version, f.installedVersion().Version)
 	assert.Equal(t, -1, receive(t, ran).Payload)
-}
-
-func TestAFailedUpgradeChangesNothing(t *testing.T) {
-	t.Parallel()
-	f := newFixture(t)
-	before := f.catalog()
-	release := trialRelease(t, 3, 1)
-	release.Steps[1] = "perform 1 / 0;"
-	require.ErrorContains(t, f.upgrade(f.ctx, release), "division by zero")
-	assert.Equal(t, before, f.catalog())
 }
 
 func TestErrSchemaSaysWhichSideIsBehind(t *testing.T) {
@@ -260,10 +249,10 @@ func TestErrSchemaSaysWhichSideIsBehind(t *testing.T) {
 	_, err := f.Enqueue(f.ctx, f.pool, task.With(1))
 	refused(err, "run Migrate")
 	refused(f.start(pgwork.WorkOptions{}, handler).wait(), "run Migrate")
-	refused(f.migrated().installedVersion().Check("pgwork", 2), "run Migrate")
+	refused(f.migrated().installedVersion().Check("pgwork", schema.Current.Version+1), "run Migrate")
 
 	running := f.start(pgwork.WorkOptions{Lease: time.Second}, handler).listening()
-	require.NoError(t, f.upgrade(f.ctx, trialRelease(t, 2, 2)))
+	require.NoError(t, f.upgrade(f.ctx, trialRelease(t, schema.Current.Version+1, "")))
 	refused(running.wait(), "upgrade pgwork")
 	refused(f.Migrate(f.ctx), "upgrade pgwork")
 	id := f.add(task.With(1))

@@ -1,6 +1,6 @@
 -- The tightest of the limits on connections: its name, its size and how much of it is free.
 with session as (select * from pg_stat_activity a where a.datid is not null and a.usesysid is not null)
-select l.name, l.size, l.size - l.used
+select l.name, l.size, l.size - l.used as free
 from (
   select 'max_connections',
          current_setting('max_connections')::integer - current_setting('superuser_reserved_connections')::integer

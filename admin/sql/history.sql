@@ -1,4 +1,4 @@
-select m.minute, a.succeeded, a.failed, a.max_lag
+select m.minute as start, a.succeeded, a.failed, a.max_lag
 from generate_series(date_trunc('minute', now(), 'UTC') - (@minutes::integer - 1) * interval '1 minute',
                      now(), interval '1 minute') m (minute),
 lateral (

@@ -1,8 +1,8 @@
 -- What keeps vacuum from removing this database's dead rows, and how to end it. Other roles' start
 -- times are hidden without pg_read_all_stats, so age counts in transactions too.
 select format('session %s (role %s) has held a snapshot %s', a.pid, a.usename,
-              coalesce('for ' || date_trunc('second', now() - a.xact_start), 'for ' || x.age || ' transactions')),
-       format('end its transaction, or: select pg_terminate_backend(%s);', a.pid)
+              coalesce('for ' || date_trunc('second', now() - a.xact_start), 'for ' || x.age || ' transactions')) as cause,
+       format('end its transaction, or: select pg_terminate_backend(%s);', a.pid) as cure
 from pg_stat_activity a, lateral (select greatest(age(a.backend_xmin), age(a.backend_xid))) x (age)
 where (a.datname = current_database() or a.datname is null) and a.usename is not null and a.pid <> pg_backend_pid()
   and a.pid not in (select v.pid from pg_stat_progress_vacuum v) and x.age is not null

@@ -11,7 +11,7 @@ with recursive lane (name, head, waiting, depth, found) as (
              order by j.lane_place offset 1 limit @cap::integer) j) behind
   where l.depth < @depth::integer and l.found < @limit::integer
 )
-select l.name, l.head, l.waiting, l.depth = @depth::integer or l.found = @limit::integer
+select l.name, l.head, l.waiting, l.depth = @depth::integer or l.found = @limit::integer as last
 from lane l
 where l.waiting > 0 or l.depth = @depth::integer
 order by l.depth

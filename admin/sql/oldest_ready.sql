@@ -18,4 +18,4 @@ with recursive head (task, priority, group_name, due_at, depth) as (
     limit 1) j
   where h.depth < @depth::integer
 )
-select h.task, 'ready', 0, false, min(h.due_at) from head h group by h.task
+select h.task, 'ready' as state, 0 as jobs, false as estimate, min(h.due_at) as ready_since from head h group by h.task

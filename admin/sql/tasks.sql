@@ -1,6 +1,7 @@
 -- Each task that has jobs, a live worker, a pause, or activity in the last hour.
-select f.task, bool_or(f.paused), sum(f.workers)::integer, sum(f.succeeded)::bigint, sum(f.failed)::bigint,
-       sum(f.lately)::float8 / extract(epoch from now() - date_trunc('minute', now(), 'UTC') + interval '1 minute')::float8
+select f.task, bool_or(f.paused) as paused, sum(f.workers)::integer as workers,
+       sum(f.succeeded)::bigint as succeeded, sum(f.failed)::bigint as failed,
+       sum(f.lately)::float8 / extract(epoch from now() - date_trunc('minute', now(), 'UTC') + interval '1 minute')::float8 as per_second
 from (
   select unnest(@tasks::text[]) collate "C", false, 0, 0::bigint, 0::bigint, 0::bigint
   union all

@@ -3,24 +3,25 @@ package engine
 import (
 	"context"
 	"time"
+
+	"github.com/pgwork/pgwork/internal/planner"
 )
 
 const (
-	// After a wake-up a worker looks again at growing intervals, for commits that sent none.
-	firstEcho = 2 * time.Millisecond
-	lastEcho  = 512 * time.Millisecond
 	// busyLookInterval is how often wake-ups make a worker with no free slot look, for upkeep's sake.
 	busyLookInterval = 50 * time.Millisecond
+	// upkeepPatience is how long a claim waits for upkeep, which may make a more urgent job ready.
+	upkeepPatience = 100 * time.Millisecond
 )
 
-// news is what the other loops have to tell the claimer. It is guarded by mu.
-type news struct {
+// events are what the other loops have to tell the claimer. They are guarded by mu.
+type events struct {
 	limitsChanged bool
-	returned      bool      // jobs went back, behind the cursors
-	freed         []*Stream // limited jobs ended
+	returned      bool              // jobs went back, behind the cursors
+	ended         []*planner.Stream // of limited jobs
 	snoozed       []snooze
-	// nudgeAtSlots is the queue length at which the claimer wants a nudge.
-	nudgeAtSlots float64
+	// refillAt is the length of the queue, in slots, at which the claimer wants to hear.
+	refillAt float64
 }
 
 type snooze struct {
@@ -28,275 +29,276 @@ type snooze struct {
 	delay time.Duration
 }
 
-// claimer is the loop that looks for work, makes it ready and claims it.
+// claimer is the loop that looks for work and claims it.
 type claimer struct {
-	*Engine
-	streams *directory
-	maxJobs int // as many as fitted maxClaimBytes last time
+	surveyor
+	engine    *Engine
+	upkeep    *upkeep
+	followUps followUps
 
-	fullPace, urgentPace pace
-	pagesCost            time.Duration
-	lookedUrgently       bool
-	owesFullLook         bool
-	mustLookFully        bool
-	stirred              bool // there may be jobs that the directory lacks
-	contended            bool // upkeep was left to another worker
-	floor                time.Time
-	dbNow                time.Time // at lookedAt
-
-	lookedAt  time.Time
-	plannedAt time.Time
-	tendAt    time.Time
-	echoAt    time.Time
-	echo      time.Duration
+	mustLookFully bool
+	plannedAt     time.Time
+	// upkeepUnderWay is nil unless a pass has yet to answer.
+	upkeepUnderWay <-chan upkeepResult
+	upkeepAt       time.Time // when to look for upkeep's sake
+	upkeepUndone   bool
 }
 
-func newClaimer(e *Engine) *claimer {
-	return &claimer{Engine: e, streams: newDirectory(e.tasks), maxJobs: MaxClaim, stirred: true}
+func newClaimer(e *Engine, u *upkeep) *claimer {
+	batchSizes := map[string]int{}
+	for _, t := range e.Tasks {
+		batchSizes[t.Name] = t.BatchSize
+	}
+	return &claimer{engine: e, upkeep: u, surveyor: surveyor{store: e.Store, planner: planner.New(batchSizes, e.PollInterval), outdated: true}}
 }
 
 // run claims until ctx ends or, if that was asked for, nothing can run. Calls to the store use the
 // lasting context: a claim that is cut short may still have taken jobs.
 func (c *claimer) run(ctx, lasting context.Context) {
+	e := c.engine
 	for failures := 0; ctx.Err() == nil; {
-		c.mu.Lock()
-		idle := c.UntilIdle && c.held == 0 && time.Now().After(c.postponedUntil)
-		c.mu.Unlock()
-		var busy bool
-		if c.try(lasting, c.callTime(), func(ctx context.Context) (err error) {
-			busy, err = c.round(ctx, idle)
-			return err
-		}) != nil {
-			c.stirred, c.maxJobs = true, 1 // a claim may have been too much for the network
+		e.mu.Lock()
+		idle := e.UntilIdle && e.claimed == 0 && time.Now().After(e.postponedUntil)
+		e.mu.Unlock()
+		busy, err := c.round(ctx, lasting, idle)
+		if err != nil {
+			c.outdated = true
 			Sleep(ctx, RetryDelay(failures))
 			failures++
 			continue
 		}
 		failures = 0
-		if idle && !busy && !c.contended && !c.heldBriefly() {
+		if idle && !busy && !c.expectsWork() {
 			return
 		}
-		if !busy || !c.stirred {
+		if !busy || !c.outdated {
 			c.rest(ctx)
 		}
 	}
 }
 
-// heldBriefly reports whether a limit holds jobs for only a moment, as it does while another worker
-// claims under it.
-func (c *claimer) heldBriefly() bool {
-	end := c.streams.holds.nextEnd(c.plannedAt)
-	return !end.IsZero() && end.Sub(c.plannedAt) < 5*time.Millisecond
+// expectsWork reports whether jobs may become claimable in a moment: upkeep is unfinished, or a
+// limit refused them only because another worker was claiming under it.
+func (c *claimer) expectsWork() bool {
+	end := c.planner.NextWaitEnd(c.plannedAt)
+	return c.upkeepUndone || c.upkeepUnderWay != nil || !end.IsZero() && end.Sub(c.plannedAt) < 5*time.Millisecond
 }
 
-// round looks, tends and claims once. It reports whether there was anything to do.
-func (c *claimer) round(ctx context.Context, mustLookFully bool) (busy bool, err error) {
-	c.contended = false
-	want, in := c.readNews()
-	sentAt := time.Now()
-	outlook, err := c.look(ctx, mustLookFully || c.mustLookFully, want)
-	if err != nil {
+// round looks and claims once. It reports whether there was anything to do.
+func (c *claimer) round(ctx, lasting context.Context, exhaustive bool) (busy bool, err error) {
+	c.readEvents()
+	var outlook Outlook
+	look := func(full bool) error {
+		return c.engine.try(lasting, c.engine.callTime(), func(ctx context.Context) (err error) {
+			outlook, err = c.look(ctx, full)
+			return err
+		})
+	}
+	if err := look(exhaustive || c.mustLookFully); err != nil {
 		return false, err
 	}
 	c.mustLookFully = false
-	taken := outlook.Taken != nil &&
-		c.receive(c.streams.planOnly(want, c.maxJobs), []Yield{*outlook.Taken}, sentAt, in)
-	if c.stirred, err = c.tend(ctx, outlook); err != nil || taken {
-		return taken, err
-	}
-	if c.stirred { // what has just become ready may be the most urgent
-		if _, err := c.look(ctx, false, demand{}); err != nil {
+	if c.requestUpkeep(ctx, outlook); c.outdated {
+		if err := look(false); err != nil {
 			return false, err
 		}
-		c.stirred = true
+		c.outdated = true // there may be more upkeep
 	}
-	claimed, tried, err := c.claim(ctx)
-	for mustLookFully && tried && !claimed { // those streams were held or locked; the next may not be
-		claimed, tried, err = c.claim(ctx)
+	claimed, tried, err := c.claim(lasting)
+	for exhaustive && tried && !claimed { // those streams were limited or locked; the next may not be
+		claimed, tried, err = c.claim(lasting)
 	}
-	return claimed || c.stirred || c.canPage(), err
+	return claimed || c.outdated || c.planner.WantsPage(time.Now()), err
 }
 
-func (c *claimer) canPage() bool {
-	return len(c.streams.unlisted) > 0 && len(c.streams.survey(false, time.Now()).After) > 0
-}
-
-// readNews takes in the news, and returns what the worker can take now.
-func (c *claimer) readNews() (want demand, in epoch) {
-	now := time.Now()
-	c.mu.Lock()
-	want, in = c.demand(now), c.epoch
-	n := c.news
-	c.news = news{nudgeAtSlots: float64(c.appetite.ahead(c.Concurrency))/2 + c.appetite.lead(c.Concurrency)}
-	c.mu.Unlock()
-
-	if n.limitsChanged {
-		clear(c.streams.holds)
-		for _, s := range c.streams.streams {
-			s.limited = false
+// requestUpkeep has whatever is due done, and waits a moment for that.
+func (c *claimer) requestUpkeep(ctx context.Context, o Outlook) {
+	c.upkeepAt = time.Time{}
+	for _, due := range []time.Time{o.Due.Schedule, o.Due.Job, o.Due.Marker} {
+		if wait := due.Sub(o.Now); wait > 0 {
+			c.upkeepAt = earliest(c.upkeepAt, c.lookedAt.Add(min(wait, c.engine.PollInterval)))
+		} else if !due.IsZero() {
+			c.upkeepAt = earliest(c.upkeepAt, c.lookedAt.Add(lockedRetry))
 		}
 	}
-	for _, s := range n.freed {
-		c.streams.holds.free(s)
+	if c.upkeepUnderWay != nil {
+		return
 	}
-	for _, s := range n.snoozed {
-		c.streams.holds[scope{group: s.group}] = hold{until: now.Add(min(s.delay, c.PollInterval))}
+	c.upkeepUndone = false
+	if first := o.Due.first(); first.IsZero() || first.After(o.Now) {
+		return
 	}
-	c.mustLookFully = c.mustLookFully || n.returned
+	c.upkeepUnderWay = c.upkeep.start(o, c.floor)
+	patience := upkeepPatience
+	if c.engine.UntilIdle { // tests use this, and want the same order every time
+		patience = c.engine.callTime()
+	}
+	select {
+	case result := <-c.upkeepUnderWay:
+		c.upkeepDone(result)
+	case <-time.After(patience):
+	case <-ctx.Done():
+	}
+}
+
+func (c *claimer) upkeepDone(result upkeepResult) {
+	c.upkeepUnderWay, c.upkeepUndone = nil, !result.retryAt.IsZero()
+	c.upkeepAt = earliest(c.upkeepAt, result.retryAt)
+	c.outdated = c.outdated || result.changed
+}
+
+// readEvents takes in what has happened, and returns what the worker can take now.
+func (c *claimer) readEvents() (want planner.Demand, in epoch) {
+	e, now := c.engine, time.Now()
+	e.mu.Lock()
+	want, in = e.demand(now), e.epoch
+	happened := e.events
+	e.events = events{refillAt: float64(e.throughput.ahead(e.Concurrency))/2 + e.throughput.lead(e.Concurrency)}
+	e.mu.Unlock()
+
+	if happened.limitsChanged {
+		c.planner.LimitsChanged()
+	}
+	for _, s := range happened.ended {
+		c.planner.JobEnded(*s)
+	}
+	for _, s := range happened.snoozed {
+		c.planner.GroupSnoozed(s.group, s.delay, now)
+	}
+	c.mustLookFully = c.mustLookFully || happened.returned
+	select {
+	case result := <-c.upkeepUnderWay:
+		c.upkeepDone(result)
+	default:
+	}
 	return want, in
 }
 
-// claim takes jobs from the streams that are next in line, if there are any to try.
+func (c *claimer) plan(want planner.Demand) *planner.Plan {
+	c.plannedAt = time.Now()
+	return c.planner.Plan(want, c.plannedAt)
+}
+
+// claim takes jobs from the streams that are next in line, if there are any to try, and starts them.
 func (c *claimer) claim(ctx context.Context) (claimed, tried bool, err error) {
-	want, in := c.readNews()
+	want, in := c.readEvents()
 	if c.mustLookFully { // jobs have gone back since the last look
 		return false, false, nil
 	}
-	p := c.plan(want)
-	switch len(p.candidates) {
-	case 0:
+	plan := c.plan(want)
+	if plan == nil {
 		return false, false, nil
-	case 1:
-		only := &p.candidates[0]
-		only.quota, only.more = p.most(only), true
-	default:
-		picks, total := p.peeks()
-		seen, err := c.Store.Peek(ctx, picks, total)
-		if err != nil {
-			return false, false, err
-		}
-		p.deal(seen, total)
 	}
-
-	var yields []Yield
-	sentAt := time.Now()
-	if claim := p.claim(); len(claim.Picks) > 0 {
-		if yields, err = c.Store.Claim(ctx, claim); err != nil {
-			return false, false, err
-		}
-	}
-	return c.receive(p, yields, sentAt, in), true, nil
-}
-
-// receive starts what a claim yielded, and reports whether there was anything.
-func (c *claimer) receive(p *plan, yields []Yield, sentAt time.Time, in epoch) bool {
-	jobs := c.harvest(p, yields)
-	if len(jobs) > 0 {
-		c.dispatch(jobs, sentAt, in)
-		c.startEcho() // a stream may have seemed empty only because a row was locked
-	}
-	return len(jobs) > 0
-}
-
-func (c *claimer) plan(want demand) *plan {
-	c.plannedAt = time.Now()
-	return c.streams.plan(want, c.maxJobs, c.plannedAt)
-}
-
-// harvest updates the directory from what a claim yielded, and returns its jobs in running order.
-func (c *claimer) harvest(p *plan, yields []Yield) []*Job {
-	now, bytes, count := time.Now(), 0, 0
-	for _, y := range yields {
-		for _, job := range y.Jobs {
-			bytes += job.Bytes()
-		}
-		count += len(y.Jobs)
-	}
-	if count > 0 {
-		c.maxJobs = min(maxClaimBytes*count/max(bytes, 1)+1, MaxClaim)
-	}
-
-	yielded := make([][]*Job, len(p.candidates))
-	for i := range p.candidates {
-		cand := &p.candidates[i]
-		var y Yield
-		granted := cand.quota
-		if granted > 0 {
-			y, yields = yields[0], yields[1:]
-			if cand.limited = y.Limit != nil; cand.limited {
-				granted = y.Limit.Granted
-				c.streams.holds.note(cand.Stream, y.Limit, now, c.PollInterval)
+	var (
+		claim  planner.Claim
+		yields []Yield
+		sentAt time.Time
+	)
+	if err := c.engine.try(ctx, c.engine.callTime(), func(ctx context.Context) (err error) {
+		if picks, total := plan.Peek(); picks != nil {
+			seen, err := c.store.Peek(ctx, picks, total)
+			if err != nil {
+				return err
 			}
+			plan.Share(seen, total)
 		}
-		yielded[i], cand.taken = y.Jobs, len(y.Jobs)
-		c.adopt(cand, y.Jobs)
-		ranOut := cand.taken < granted && bytes < maxClaimBytes || !cand.more && cand.taken == len(cand.seen)
-		crowded := len(c.streams.streams) > maxStreams && cand.quota > 0
-		if ranOut || crowded {
-			c.streams.remove(cand.stream)
+		if claim, sentAt = plan.Claim(), time.Now(); len(claim.Picks) > 0 {
+			yields, err = c.store.Claim(ctx, claim)
 		}
+		return err
+	}); err != nil {
+		c.planner.ClaimFailed()
+		return false, false, err
 	}
-	c.streams.rotate(p.turns)
-	return p.inOrder(yielded)
+
+	results, yielded := make([]planner.Result, len(yields)), make([][]*Job, len(yields))
+	for i, y := range yields {
+		results[i], yielded[i] = c.adopt(y), y.Jobs
+	}
+	plan.Record(results, time.Now(), c.dbNow)
+	jobs := planner.InOrder(claim, yielded)
+	if claimed = len(jobs) > 0; claimed {
+		c.engine.dispatch(jobs, sentAt, in)
+		c.followUps.restart() // a stream may have seemed empty only because a row was locked
+	}
+	return claimed, true, nil
 }
 
-func (c *claimer) adopt(cand *candidate, jobs []*Job) {
-	if len(jobs) == 0 {
-		return
+// adopt ties a yield's jobs to their task, and sums them up for the planner.
+func (c *claimer) adopt(y Yield) planner.Result {
+	result := planner.Result{Jobs: len(y.Jobs), Limit: y.Limit}
+	if len(y.Jobs) == 0 {
+		return result
 	}
-	for _, job := range jobs {
-		job.task, job.limited = cand.task, cand.limited
+	e, first := c.engine, y.Jobs[0]
+	task := e.tasks[first.Task]
+	for _, job := range y.Jobs {
+		job.task, job.limited = task, y.Limit != nil
+		result.Bytes, result.Last = result.Bytes+job.bytes(), job.Position
 	}
-	cand.moveTo(jobs[len(jobs)-1].Position, c.dbNow)
-	cand.served, cand.turn.served = true, true
-	c.mu.Lock()
-	a := c.activityOf(cand.Task)
-	a.MaxLag = max(a.MaxLag, c.dbNow.Sub(jobs[0].DueAt))
-	c.mu.Unlock()
-}
-
-func (c *claimer) startEcho() {
-	c.echo = firstEcho
-	c.echoAt = time.Now().Add(c.echo)
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	activity := e.activityOf(task.Name)
+	activity.MaxLag = max(activity.MaxLag, c.dbNow.Sub(first.DueAt))
+	return result
 }
 
 // rest waits until another round would be of use.
 func (c *claimer) rest(ctx context.Context) {
+	e := c.engine
 	for {
 		select {
-		case <-c.woken:
-			c.stirred = true
-			c.startEcho()
+		case <-e.newWork:
+			c.outdated = true
+			c.followUps.restart()
 		default:
 		}
-		want, _ := c.readNews()
-		if want.slots > 0 && (c.stirred || c.mustLookFully || c.canPage() || len(c.plan(demand{1, want.room}).candidates) > 0) {
+		want, _ := c.readEvents()
+		if want.Slots > 0 && (c.outdated || c.mustLookFully || c.planner.WantsPage(time.Now()) ||
+			c.plan(planner.Demand{Slots: 1, Room: want.Room}) != nil) {
 			return
 		}
-		wakeAt := earliest(c.lookedAt.Add(c.PollInterval), c.tendAt, c.idleAt())
-		if want.slots > 0 {
-			wakeAt = earliest(wakeAt, c.echoAt, c.streams.holds.nextEnd(c.plannedAt))
+		wakeAt := earliest(c.lookedAt.Add(e.PollInterval), c.upkeepAt, c.idleAt())
+		if want.Slots > 0 {
+			wakeAt = earliest(wakeAt, c.followUps.next, c.planner.NextWaitEnd(c.plannedAt))
 			if c.owesFullLook {
-				wakeAt = earliest(wakeAt, c.fullPace.next)
+				wakeAt = earliest(wakeAt, c.fullBudget.next)
 			}
-		} else if c.stirred {
+		} else if c.outdated {
 			wakeAt = earliest(wakeAt, c.lookedAt.Add(busyLookInterval))
 		}
 
 		select {
 		case <-ctx.Done():
 			return
-		case <-c.nudged:
-		case <-c.woken:
-			c.woken.raise()
+		case <-e.stateChanged:
+		case <-e.newWork:
+			e.newWork.raise() // for the top of the loop
 		case now := <-time.After(time.Until(wakeAt)):
-			if c.stirred = true; !c.echoAt.IsZero() && !now.Before(c.echoAt) {
-				c.echo *= 4
-				if c.echoAt = now.Add(c.echo); c.echo > lastEcho {
-					c.echoAt = time.Time{}
-				}
-			}
+			c.outdated = true
+			c.followUps.looked(now)
 			return
 		}
 	}
 }
 
-// idleAt returns when to check whether an UntilIdle run is over, or zero while jobs are held.
+// idleAt returns when to check whether an UntilIdle run is over, or zero while it can't be.
 func (c *claimer) idleAt() time.Time {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if !c.UntilIdle || c.held > 0 || c.contended || c.heldBriefly() {
+	e := c.engine
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if !e.UntilIdle || e.claimed > 0 || c.expectsWork() {
 		return time.Time{}
 	}
-	return c.lookedAt.Add(max(c.postponedUntil.Sub(c.lookedAt), 0))
+	return c.lookedAt.Add(max(e.postponedUntil.Sub(c.lookedAt), 0))
+}
+
+// earliest treats the zero time as never.
+func earliest(times ...time.Time) (first time.Time) {
+	for _, t := range times {
+		if !t.IsZero() && (first.IsZero() || t.Before(first)) {
+			first = t
+		}
+	}
+	return first
 }

@@ -43,16 +43,24 @@ func (c *runContext) realized() context.Context {
 	return ctx
 }
 
-// end cancels the context. It reports whether an earlier call had, before the deadline.
-func (c *runContext) end(cause error, now time.Time) (interrupted bool) {
+// end cancels the context, unless an earlier call has.
+func (c *runContext) end(cause error, now time.Time) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.cause != nil {
-		return c.early
+		return
 	}
 	c.cause, c.early = cause, c.deadline.IsZero() || now.Before(c.deadline)
 	if c.real != nil {
 		c.endReal(cause)
 	}
-	return false
+}
+
+// WasInterrupted reports whether the worker ended the context that it gave to [Task.Run], before the
+// run's own timeout.
+func WasInterrupted(ctx context.Context) bool {
+	c := ctx.(*runContext)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.early
 }

@@ -1,8 +1,8 @@
 // Package engine decides when a worker claims, runs, renews, settles and stops. It knows no SQL.
 //
 // A job passes through three loops: claim.go takes it from the [Store] and queues it, run.go hands
-// it to its task, and settle.go stores its outcome. Beside them lease.go keeps the claims alive,
-// upkeep.go rescues those of dead workers, and watch.go looks after running handlers.
+// it to its task, and settle.go stores its outcome. Beside them upkeep.go makes jobs ready, lease.go
+// keeps claims alive, rescue.go frees those of dead workers, and watch.go looks after running handlers.
 package engine
 
 import (
@@ -18,8 +18,8 @@ import (
 var ErrClaimLost = errors.New("pgwork: the job is no longer this run's")
 
 var (
-	errShutdown  = errors.New("pgwork: the worker's shutdown grace has ended")
-	errWithdrawn = fmt.Errorf("%w: it was canceled", ErrClaimLost)
+	errShutdown = errors.New("pgwork: the worker's shutdown grace has ended")
+	errCanceled = fmt.Errorf("%w: it was canceled", ErrClaimLost)
 )
 
 // Config describes a worker. Every field is needed, except OnStatus.
@@ -46,28 +46,28 @@ type Engine struct {
 	handlerContext context.Context //nolint:containedctx // runs start from several goroutines
 	stop           context.CancelFunc
 
-	woken     signal // to the claimer: there may be new jobs
-	nudged    signal // to the claimer: this worker's own state has changed
-	ended     signal // to the settler: there are outcomes
-	drained   signal // to the settler: the queue is empty
-	quieted   signal // to whoever waits for runs or outcomes to be over
-	recheck   signal // to the watcher: a running job may have been canceled
-	restatus  signal // to the reporter
-	settledUp signal // to a suspect that waits to run alone
+	newWork        signal // to the claimer: there may be new jobs
+	stateChanged   signal // to the claimer: this worker's own state has changed
+	outcomesReady  signal // to the settler: there are outcomes
+	queueEmptied   signal // to the settler: the queue is empty
+	windingDown    signal // to the shutdown: a run is over, or outcomes were stored
+	checkCanceled  signal // to the watcher: a running job may have been canceled
+	statusChanged  signal // to the reporter
+	outcomesStored signal // to a suspect that waits to run alone
 
 	mu sync.Mutex // guards all that follows
-	// A held job is in queue, in a run, in outcomes or with the settler.
-	held     int
-	queue    queue
-	runs     map[*run]struct{}
-	outcomes []*Job
-	leases   map[int64]*lease
-	appetite appetite
-	stale    *time.Timer
-	// suspect is the one held job that has been in many crashes.
+	// claimed counts the jobs in queue, in runs, in outcomes and with the settler.
+	claimed    int
+	queue      queue
+	runs       map[*run]struct{}
+	outcomes   []*Job
+	leases     map[int64]*lease
+	throughput throughput
+	stale      *time.Timer
+	// suspect is the one claimed job that has been in many crashes.
 	suspect        *Job
 	postponedUntil time.Time
-	news           news
+	events         events
 	activity       map[string]*Activity
 	epoch          epoch
 	// returning counts jobs on their way back, which later ones must not overtake.
@@ -86,8 +86,8 @@ type epoch struct{ controls, giveBacks int }
 func New(cfg Config) *Engine {
 	e := &Engine{
 		Config: cfg, tasks: map[string]*Task{},
-		woken: newSignal(), nudged: newSignal(), ended: newSignal(), drained: newSignal(),
-		quieted: newSignal(), recheck: newSignal(), restatus: newSignal(), settledUp: newSignal(),
+		newWork: newSignal(), stateChanged: newSignal(), outcomesReady: newSignal(), queueEmptied: newSignal(),
+		windingDown: newSignal(), checkCanceled: newSignal(), statusChanged: newSignal(), outcomesStored: newSignal(),
 		runs: map[*run]struct{}{}, leases: map[int64]*lease{}, activity: map[string]*Activity{},
 	}
 	for _, t := range cfg.Tasks {
@@ -97,17 +97,17 @@ func New(cfg Config) *Engine {
 }
 
 // Wake says that there may be new jobs.
-func (e *Engine) Wake() { e.woken.raise() }
+func (e *Engine) Wake() { e.newWork.raise() }
 
 // Control says that a running job may have been canceled, or a limit changed.
 func (e *Engine) Control() {
 	e.mu.Lock()
 	e.epoch.controls++
-	e.news.limitsChanged = true
+	e.events.limitsChanged = true
 	e.giveBackQueue()
 	e.mu.Unlock()
-	e.recheck.raise()
-	e.woken.raise()
+	e.checkCanceled.raise()
+	e.newWork.raise()
 }
 
 // Run works until ctx ends, the queue is idle if that was asked for, or the store fails for good.
@@ -124,21 +124,22 @@ func (e *Engine) Run(ctx context.Context, started func(context.Context)) error {
 	loops.Go(func() { e.reportStatus(lasting) })
 	context.AfterFunc(ctx, e.beginShutdown)
 
-	keeper := upkeeper{Engine: e}
-	// The first round of upkeep learns the time, and the second rescues what had expired by then.
-	if !e.persist(ctx, e.Store.Register) || !e.persist(ctx, keeper.round) || !e.persist(ctx, keeper.round) {
+	rescuer, upkeep := &rescuer{Engine: e}, &upkeep{engine: e, requests: make(chan upkeepRequest, 1)}
+	// The first round learns the time, and the second rescues what had expired by then.
+	if !e.persist(ctx, e.Store.Register) || !e.persist(ctx, rescuer.round) || !e.persist(ctx, rescuer.round) {
 		return e.fatalError()
 	}
 	loops.Go(func() { started(lasting) })
 	loops.Go(func() { e.settle(lasting) })
 	loops.Go(func() { e.renewLeases(lasting) })
 	loops.Go(func() { e.watch(lasting) })
-	loops.Go(func() { keeper.run(ctx) })
+	loops.Go(func() { rescuer.run(ctx) })
+	loops.Go(func() { upkeep.run(lasting) })
 	claimerDone := make(chan struct{})
 	loops.Go(func() {
 		defer close(claimerDone)
 		defer e.stop()
-		newClaimer(e).run(ctx, lasting)
+		newClaimer(e, upkeep).run(ctx, lasting)
 	})
 
 	<-ctx.Done()
@@ -167,7 +168,7 @@ func (e *Engine) shutDown(claimerDone <-chan struct{}) error {
 	case <-claimerDone: // a claim that was under way has been given back
 	case <-time.After(time.Until(giveUp)):
 	}
-	e.await(time.Until(giveUp), func() bool { return e.fatal != nil || e.held == len(e.runningIDs()) })
+	e.await(time.Until(giveUp), func() bool { return e.fatal != nil || e.claimed == len(e.runningIDs()) })
 
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -178,7 +179,7 @@ func (e *Engine) shutDown(claimerDone <-chan struct{}) error {
 				"and is still running; the job runs again when its lease expires", job.ID, job.Task))
 		}
 	}
-	if unstored := e.held - len(errs); unstored > 0 && e.fatal == nil {
+	if unstored := e.claimed - len(errs); unstored > 0 && e.fatal == nil {
 		errs = append(errs, fmt.Errorf("pgwork: stopped before the database took the outcomes of %d jobs; "+
 			"they run again when their lease expires", unstored))
 	}
@@ -193,8 +194,8 @@ func (e *Engine) beginShutdown() {
 	defer e.mu.Unlock()
 	e.stopping = true
 	e.giveBackQueue()
-	e.restatus.raise()
-	e.settledUp.raise()
+	e.statusChanged.raise()
+	e.outcomesStored.raise()
 }
 
 // await waits for a condition on what mu guards, and reports whether it came in time.
@@ -208,7 +209,7 @@ func (e *Engine) await(limit time.Duration, condition func() bool) bool {
 			return true
 		}
 		select {
-		case <-e.quieted:
+		case <-e.windingDown:
 		case <-timeout:
 			return false
 		}

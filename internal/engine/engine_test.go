@@ -16,9 +16,10 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/pgwork/pgwork/internal/engine"
+	"github.com/pgwork/pgwork/internal/planner"
 )
 
-var plain = engine.Stream{Task: "plain"}
+var plain = planner.Stream{Task: "plain"}
 
 func succeed(context.Context, *engine.Job) error { return nil }
 
@@ -62,7 +63,7 @@ func TestHandlerIsCanceledBeforeItsLeaseExpires(t *testing.T) {
 
 			s.breakCalls(fault{})
 			<-runs
-			s.locked(func() { assert.NotContains(t, s.rows[0].endings, engine.Failed) })
+			s.locked(func() { assert.NotContains(t, s.rows[0].outcomes, engine.Failed) })
 		})
 	}
 }
@@ -230,9 +231,9 @@ func TestDeadWorkersJobRunsWithinAboutOneLease(t *testing.T) {
 		time.Sleep(lease / 8)
 		assert.Equal(t, 1, s.count(done))
 	})
-	simulate(t, "even if upkeep is always slow", func(t *testing.T, s *memoryStore) {
+	simulate(t, "even if that call is always slow", func(t *testing.T, s *memoryStore) {
 		s.addOrphan()
-		s.breakCalls(fault{replyDelay: 2 * time.Second}, "Upkeep")
+		s.breakCalls(fault{replyDelay: 2 * time.Second}, "Rescue")
 		s.start(t, 1, succeed, plain.Task)
 		time.Sleep(2 * lease)
 		assert.Equal(t, 1, s.count(done))
@@ -292,7 +293,7 @@ func TestAnyBacklogRunsInOrder(t *testing.T) {
 			tasks := []string{"a", "b", "c", "d", "e"}[:1+random.IntN(5)]
 			priorities, groups := 1+random.Int64N(4), 1+random.IntN(5)
 			for range 1 + random.IntN(60) {
-				s.add(engine.Stream{
+				s.add(planner.Stream{
 					Task: tasks[random.IntN(len(tasks))], Priority: random.Int64N(priorities) - 1, Group: fmt.Sprint(random.IntN(groups)),
 				}, 1+random.IntN(1<<random.IntN(7)))
 				time.Sleep(time.Duration(random.IntN(2)) * time.Second)

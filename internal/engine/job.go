@@ -1,9 +1,10 @@
 package engine
 
 import (
-	"cmp"
 	"context"
 	"time"
+
+	"github.com/pgwork/pgwork/internal/planner"
 )
 
 // Task is one kind of job that an engine runs.
@@ -19,116 +20,68 @@ type Task struct {
 
 func (t *Task) batched() bool { return t.BatchSize > 1 }
 
-// Stream names the ready jobs of one task, priority and group, which run oldest first.
-type Stream struct {
-	Task     string
-	Priority int64
-	Group    string
-}
-
-// Position is a job's place in its stream.
-type Position struct {
-	DueAt time.Time
-	ID    int64
-}
-
-// Compare orders positions, oldest first.
-func (p Position) Compare(q Position) int {
-	return cmp.Or(p.DueAt.Compare(q.DueAt), cmp.Compare(p.ID, q.ID))
-}
-
 // Job is a claimed job, from its claim until its outcome is stored.
 type Job struct {
-	*Stream
-	Position
+	*planner.Stream
+	planner.Position
 	Lease int64
 	// Address is the store's hint of where the job lies.
 	Address   int64
 	RunAt     time.Time
 	CreatedAt time.Time
 	Payload   []byte
-	// Details is nil for a job that has none.
-	Details *Details
+	Lane      string
+	// Attempt is the number of this run, from 1.
+	Attempt int
+	Crashes CrashRecord
+	// Details holds the rarer fields of a pgwork.JobInfo as JSON, or is nil.
+	Details []byte
 	Outcome Outcome
 
 	task      *Task
 	lease     *lease
 	limited   bool
 	returning bool
+	refused   bool // its outcome was replaced by the reason why
 }
 
-// Details are the parts of a job that most jobs lack.
-type Details struct {
-	Attempts        int
-	Crashes         int
-	MaxAttempts     int
-	Lane            string
-	Key             string
-	Meta            map[string]string
-	Tick            time.Time
-	Parents         int
-	ParentsDead     int
-	ParentsCanceled int
-	Errors          []AttemptError
-	// Bytes is the size of all this as it was read.
-	Bytes int
-}
+// bytes is about how much of a claim's byte budget the job takes.
+func (j *Job) bytes() int { return len(j.Payload) + len(j.Lane) + len(j.Details) }
 
-// AttemptError is how an earlier attempt failed.
-type AttemptError struct {
-	Attempt int       `json:"attempt"`
-	At      time.Time `json:"at"`
-	Error   string    `json:"error"`
-}
+// CrashRecord says what the crashes that a job was in call for. The schema counts them.
+type CrashRecord uint8
 
-// Attempt is the number of this run, from 1.
-func (j *Job) Attempt() int {
-	if j.Details == nil {
-		return 1
-	}
-	return j.Details.Attempts + 1
-}
-
-// Bytes is about how much of a claim's byte budget the job takes.
-func (j *Job) Bytes() int {
-	if j.Details == nil {
-		return len(j.Payload)
-	}
-	return len(j.Payload) + j.Details.Bytes
-}
-
-func (j *Job) crashes() int {
-	if j.Details == nil {
-		return 0
-	}
-	return j.Details.Crashes
-}
-
-// Ending says how a job left its worker.
-type Ending uint8
-
-// The endings. Only Succeeded, Failed and Dead spend an attempt.
+// The records, from the best to the worst.
 const (
-	Returned Ending = iota // never started
-	Interrupted
+	NoCrashes CrashRecord = iota
+	Crashed
+	// Suspect runs beside no other suspect, so that the next crash can be pinned on it.
+	Suspect
+	// LastChance runs beside nothing at all, and is dead if the worker crashes again.
+	LastChance
+)
+
+// Kind says what happened to a job on its worker. The schema's job_ending decides what follows.
+type Kind uint8
+
+// The kinds of outcome.
+const (
+	Returned    Kind = iota // it never started
+	Interrupted             // it failed after the worker had ended its context
 	Succeeded
 	Failed
-	Dead
+	FailedPermanently
 	Snoozed
 	GroupSnoozed
 )
 
 // Outcome is what to store about a run.
 type Outcome struct {
-	Ending Ending
-	// Indirect says that the job can't simply be deleted, even if it succeeded and isn't kept.
-	Indirect bool
+	Kind Kind
 	// Completed says that the handler's own transaction decides whether the job succeeded.
 	Completed bool
-	// Delay is the time until the next run.
+	// Delay is the time until the next run, if there is one.
 	Delay time.Duration
-	// Keep is how long the job stays if it turns out to have succeeded.
-	Keep time.Duration
 	// Report is nil for an outcome with nothing more to say.
 	Report *Report
 }

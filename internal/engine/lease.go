@@ -14,7 +14,7 @@ type lease struct {
 	deadline time.Time
 	expiry   *time.Timer
 	lost     bool
-	jobs     int // held
+	jobs     int // claimed, and not yet settled
 	settling int // of those, in the settler's batch
 }
 
@@ -70,7 +70,7 @@ func (e *Engine) lose(l *lease) {
 // renewLeases runs until ctx ends. Each renewal is also the worker's sign of life.
 func (e *Engine) renewLeases(ctx context.Context) {
 	for Sleep(ctx, min(e.Lease/4, 5*time.Second)) && e.persist(ctx, e.renew) {
-		e.recheck.raise()
+		e.checkCanceled.raise()
 	}
 }
 

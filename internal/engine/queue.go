@@ -3,17 +3,12 @@ package engine
 import (
 	"slices"
 	"time"
+
+	"github.com/pgwork/pgwork/internal/planner"
 )
 
-const (
-	// aheadWindow is how much work a worker claims beyond its free slots.
-	aheadWindow = 20 * time.Millisecond
-	// staleAfter is how long a claimed job may wait for a slot before it is given back.
-	staleAfter = 50 * time.Millisecond
-	// MaxClaim and maxClaimBytes bound one claim, and what may wait in the queue before the next.
-	MaxClaim      = 5000
-	maxClaimBytes = 8 << 20
-)
+// staleAfter is how long a claimed job may wait for a slot before it is given back.
+const staleAfter = 50 * time.Millisecond
 
 // queue holds the jobs that are claimed and not yet started.
 type queue struct {
@@ -50,7 +45,7 @@ func (q *queue) count(job *Job, sign int) {
 	if job.limited {
 		q.limited += share
 	}
-	q.bytes += sign * job.Bytes()
+	q.bytes += sign * job.bytes()
 }
 
 // take appends to batch the jobs of the next run: the first, and more of its task if that takes
@@ -77,71 +72,20 @@ func (q *queue) take(batch []*Job, alone *Job) []*Job {
 	return batch
 }
 
-// appetite measures how fast a worker gets through runs while it has any.
-type appetite struct {
-	runs      float64
-	busy      time.Duration
-	busySince time.Time     // zero while nothing runs
-	claimTime time.Duration // what the last claim took
-}
-
-func (a *appetite) tally(now time.Time, running bool) {
-	if !a.busySince.IsZero() {
-		a.busy += max(now.Sub(a.busySince), 0)
-	}
-	a.busySince = time.Time{}
-	if running {
-		a.busySince = now
-	}
-	if a.busy > 2*aheadWindow {
-		a.runs *= float64(aheadWindow) / float64(a.busy)
-		a.busy = aheadWindow
-	}
-}
-
-func (a *appetite) forget() { a.runs, a.busy = 0, 0 }
-
-// ahead is how many runs the worker will start within aheadWindow, or 0 if a slot takes longer
-// than that to come free. It grows with the evidence, and never leaps.
-func (a *appetite) ahead(concurrency int) int {
-	if ahead := int(min(a.within(aheadWindow), MaxClaim)); ahead >= concurrency {
-		return ahead
-	}
-	return 0
-}
-
-func (a *appetite) within(d time.Duration) float64 {
-	return min(a.runs*float64(d)/float64(max(a.busy, 1)), 2*a.runs)
-}
-
-// lead is how many queued runs will have started by the time that a claim sent now is back.
-func (a *appetite) lead(concurrency int) float64 {
-	if a.ahead(concurrency) == 0 {
-		return 0
-	}
-	return a.within(min(a.claimTime, aheadWindow))
-}
-
-// demand is what a worker can take, in runs.
-type demand struct {
-	slots int
-	room  int // of those, for limited jobs, which are not claimed ahead
-}
-
-// demand needs mu.
-func (e *Engine) demand(now time.Time) demand {
-	e.appetite.tally(now, len(e.runs) > 0)
-	ahead := e.appetite.ahead(e.Concurrency)
+// demand is what the worker can take now. It needs mu.
+func (e *Engine) demand(now time.Time) planner.Demand {
+	e.throughput.tally(now, len(e.runs) > 0)
+	ahead := e.throughput.ahead(e.Concurrency)
 	free := e.Concurrency - len(e.runs)
-	backedUp := len(e.outcomes) > 2*MaxClaim || e.queue.bytes >= maxClaimBytes || len(e.queue.jobs) > MaxClaim
-	queued := max(e.queue.slots-e.appetite.lead(e.Concurrency), 0)
-	if e.stopping || backedUp || e.returning > 0 || queued > float64(ahead)/2 || (e.suspect != nil && e.suspect.onLastTrial()) {
-		return demand{}
+	backedUp := len(e.outcomes) > 2*planner.MaxJobs || e.queue.bytes >= planner.MaxBytes || len(e.queue.jobs) > planner.MaxJobs
+	queued := max(e.queue.slots-e.throughput.lead(e.Concurrency), 0)
+	if e.stopping || backedUp || e.returning > 0 || queued > float64(ahead)/2 || (e.suspect != nil && e.suspect.Crashes == LastChance) {
+		return planner.Demand{}
 	}
-	d := demand{slots: free + ahead - int(queued), room: free}
+	d := planner.Demand{Slots: free + ahead - int(queued), Room: free}
 	if e.queue.slots > e.queue.limited+0.5 {
 		// No slot will be seen free while quick jobs fill them, but a limited job gets the next one.
-		d.room = max(e.Concurrency-int(e.queue.limited), 0)
+		d.Room = max(e.Concurrency-int(e.queue.limited), 0)
 	}
 	return d
 }
@@ -156,7 +100,7 @@ func (e *Engine) giveBackQueue() {
 		e.epoch.giveBacks++
 		e.finish(e.queue.jobs)
 		e.queue = queue{}
-		e.drained.raise()
+		e.queueEmptied.raise()
 	}
 	if e.stale != nil {
 		e.stale.Stop()
@@ -177,7 +121,7 @@ func (e *Engine) watchQueue(now time.Time) {
 	}
 	wait := staleAfter - now.Sub(oldest)
 	if wait <= 0 {
-		e.appetite.forget()
+		e.throughput.forget()
 		e.giveBackQueue()
 		return
 	}

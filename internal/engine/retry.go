@@ -34,14 +34,14 @@ func (e *Engine) try(ctx context.Context, limit time.Duration, call func(context
 	switch {
 	case isFatal:
 		e.stop()
-		e.quieted.raise()
+		e.windingDown.raise()
 	case err != nil && (was || !failedBefore):
 		e.Logger.Warn("pgwork: a database call failed; retrying", "error", err)
 	case err == nil && !was && failedBefore:
 		e.Logger.Info("pgwork: the database answers again")
 	}
 	if was != (err == nil) {
-		e.restatus.raise()
+		e.statusChanged.raise()
 	}
 	return err
 }

@@ -6,16 +6,6 @@ import (
 	"time"
 )
 
-// A job that has been in suspectCrashes crashes runs beside no other such job, so that the next
-// crash can be pinned on it. On its lastTrial it runs beside nothing at all. The schema declares
-// it dead at one more.
-const (
-	suspectCrashes = 3
-	lastTrial      = 6
-)
-
-func (j *Job) onLastTrial() bool { return j.crashes() >= lastTrial }
-
 // run is one slot of the worker's concurrency, and the jobs that it is running. Its fields are
 // written under mu.
 type run struct {
@@ -38,15 +28,15 @@ func (e *Engine) dispatch(jobs []*Job, sentAt time.Time, sentIn epoch) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	now := time.Now()
-	e.held += len(jobs)
-	e.appetite.claimTime = now.Sub(sentAt)
+	e.claimed += len(jobs)
+	e.throughput.claimTime = now.Sub(sentAt)
 	admitted := jobs[:0]
 	for _, job := range jobs {
 		e.joinLease(job, sentAt, now)
-		if job.crashes() > 0 {
-			e.appetite.forget() // the fewer jobs share the next crash, the better
+		if job.Crashes > NoCrashes {
+			e.throughput.forget() // the fewer jobs share the next crash, the better
 		}
-		if job.crashes() >= suspectCrashes {
+		if job.Crashes >= Suspect {
 			if e.suspect != nil {
 				job.Outcome.Delay = 100*time.Millisecond + rand.N(time.Second)
 				e.postponedUntil = now.Add(1200 * time.Millisecond)
@@ -58,7 +48,7 @@ func (e *Engine) dispatch(jobs []*Job, sentAt time.Time, sentIn epoch) {
 		admitted = append(admitted, job)
 	}
 	e.queue.add(admitted)
-	if e.stopping || len(e.news.snoozed) > 0 || sentIn.giveBacks != e.epoch.giveBacks {
+	if e.stopping || len(e.events.snoozed) > 0 || sentIn.giveBacks != e.epoch.giveBacks {
 		e.giveBackQueue()
 	}
 	for len(e.runs) < e.Concurrency {
@@ -71,9 +61,9 @@ func (e *Engine) dispatch(jobs []*Job, sentAt time.Time, sentIn epoch) {
 	}
 	if sentIn.controls != e.epoch.controls {
 		e.giveBackQueue()
-		e.recheck.raise()
+		e.checkCanceled.raise()
 	}
-	e.appetite.tally(now, len(e.runs) > 0)
+	e.throughput.tally(now, len(e.runs) > 0)
 	e.watchQueue(now)
 }
 
@@ -89,7 +79,7 @@ func (e *Engine) load(r *run, now time.Time) bool {
 	r.jobs = e.queue.take(r.jobs[:0], e.suspect)
 	e.startClock(r, now, r.jobs[0] != e.suspect)
 	if len(e.queue.jobs) == 0 {
-		e.drained.raise()
+		e.queueEmptied.raise()
 	}
 	return true
 }
@@ -112,20 +102,20 @@ func (e *Engine) work(r *run) {
 		}
 	}()
 	for more := true; more; more = e.next(r) {
-		if r.jobs[0].crashes() < suspectCrashes || e.openTrial(r) {
+		if r.jobs[0].Crashes < Suspect || e.admitSuspect(r) {
 			r.jobs[0].task.Run(r.ctx, r.jobs)
 		}
 	}
 	exited = false
 }
 
-// openTrial counts a crash against a suspect, to be taken back if it survives its run, and reports
+// admitSuspect counts a crash against a suspect, to be taken back if it survives its run, and reports
 // whether the run may start.
-func (e *Engine) openTrial(r *run) bool {
+func (e *Engine) admitSuspect(r *run) bool {
 	job := r.jobs[0]
-	for job.onLastTrial() {
+	for job.Crashes == LastChance {
 		e.mu.Lock()
-		alone, stopping := e.held == 1, e.stopping
+		alone, stopping := e.claimed == 1, e.stopping
 		e.mu.Unlock()
 		if stopping {
 			return false
@@ -133,47 +123,42 @@ func (e *Engine) openTrial(r *run) bool {
 			break
 		}
 		select {
-		case <-e.settledUp:
+		case <-e.outcomesStored:
 		case <-r.ctx.Done():
 			return false
 		}
 	}
-	accused := false
+	counted := false
 	_ = e.try(r.ctx, e.callTime(), func(ctx context.Context) (err error) { // without it the job simply goes back
-		accused, err = e.Store.Accuse(ctx, job)
+		counted, err = e.Store.CountCrash(ctx, job)
 		return err
 	})
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if accused && r.ctx.Err() == nil {
+	if counted && r.ctx.Err() == nil {
 		r.ctx.end(context.Canceled, time.Now())
 		e.startClock(r, time.Now(), true)
 	}
-	return accused
+	return counted
 }
 
 // next hands a run's outcomes to the settler and loads its next jobs. With none, the run is over.
 func (e *Engine) next(r *run) bool {
 	now := time.Now()
-	interrupted := r.ctx.end(context.Canceled, now)
-	for _, job := range r.jobs {
-		if o := &job.Outcome; interrupted && (o.Ending == Failed || o.Ending == Dead) {
-			o.Ending, o.Delay = Interrupted, 0 // the worker ended this run, so the failure is not the job's
-		}
-	}
+	r.ctx.end(context.Canceled, now)
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.appetite.runs++
+	e.throughput.runs++
 	e.finish(r.jobs)
 	more := e.load(r, now)
 	if !more {
 		delete(e.runs, r)
-		e.appetite.tally(now, len(e.runs) > 0)
-		e.quieted.raise()
+		e.throughput.tally(now, len(e.runs) > 0)
+		e.windingDown.raise()
 	}
-	if !more || e.queue.slots <= e.news.nudgeAtSlots {
-		e.news.nudgeAtSlots = -1
-		e.nudged.raise()
+	if !more || e.queue.slots <= e.events.refillAt {
+		e.events.refillAt = -1
+		e.stateChanged.raise()
 	}
 	return more
 }
@@ -181,14 +166,14 @@ func (e *Engine) next(r *run) bool {
 // finish hands jobs to the settler. It needs mu.
 func (e *Engine) finish(jobs []*Job) {
 	if len(e.outcomes) == 0 {
-		e.ended.raise()
+		e.outcomesReady.raise()
 	}
 	e.outcomes = append(e.outcomes, jobs...)
 	for _, job := range jobs {
 		job.Payload = nil
-		if job.Outcome.Ending == GroupSnoozed {
-			// The store holds the group once this is settled. Until then, the worker does.
-			e.news.snoozed = append(e.news.snoozed, snooze{job.Group, job.Outcome.Delay})
+		if job.Outcome.Kind == GroupSnoozed {
+			// Until this is settled, only the worker knows that the group must wait.
+			e.events.snoozed = append(e.events.snoozed, snooze{job.Group, job.Outcome.Delay})
 			e.giveBackQueue()
 		}
 	}

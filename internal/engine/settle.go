@@ -2,13 +2,17 @@ package engine
 
 import (
 	"context"
+	"errors"
+	"strconv"
 	"time"
+
+	"github.com/pgwork/pgwork/internal/planner"
 )
 
 const (
 	// settleLinger is how long outcomes wait for those of the jobs that are queued behind them.
 	settleLinger   = 5 * time.Millisecond
-	maxSettle      = 2 * MaxClaim
+	maxSettle      = 2 * planner.MaxJobs
 	maxSettleBytes = 16 << 20
 )
 
@@ -27,30 +31,60 @@ func (e *Engine) settle(ctx context.Context) {
 		case <-retry:
 			batch, pending, retry = pending, nil, nil
 			retries++
-		case <-e.ended:
+		case <-e.outcomesReady:
 			e.linger()
 			batch = e.takeOutcomes()
 		}
 		if len(batch) == 0 {
 			continue
 		}
-		var settled Settled
-		if !e.persistFor(ctx, e.callTime()+timeToStore(batch), func(ctx context.Context) (err error) {
-			settled, err = e.Store.Settle(ctx, batch, e.prepare(batch))
-			return err
-		}) {
+		locked, ok := e.store(ctx, batch)
+		if !ok {
 			return
 		}
-		for _, job := range settled.Failed {
-			e.logFailure(job)
-		}
-		pending = append(pending, e.release(batch, settled)...)
+		pending = append(pending, locked...)
 		if len(pending) == 0 {
 			retries = 0
 		} else if retry == nil {
 			retry = time.After(RetryDelay(retries))
 		}
 	}
+}
+
+// store stores a batch, and returns the outcomes that met a lock. If the database won't take the
+// batch, it tries each half, to single out the cause. It is false if the worker has to stop.
+func (e *Engine) store(ctx context.Context, batch []*Job) (pending []*Job, ok bool) {
+	var settled Settled
+	var rejection error
+	if !e.persistFor(ctx, e.callTime()+timeToStore(batch), func(ctx context.Context) (err error) {
+		settled, err = e.Store.Settle(ctx, batch, e.closing(batch))
+		if errors.Is(err, ErrLocked) || errors.Is(err, ErrRefused) && !batch[0].refused {
+			rejection, err = err, nil
+		}
+		return err
+	}) {
+		return nil, false
+	}
+	switch {
+	case rejection == nil:
+	case len(batch) > 1:
+		first, ok := e.store(ctx, batch[:len(batch)/2])
+		if !ok {
+			return nil, false
+		}
+		second, ok := e.store(ctx, batch[len(batch)/2:])
+		return append(first, second...), ok
+	case errors.Is(rejection, ErrLocked):
+		settled = Settled{Pending: batch}
+	default:
+		batch[0].refused, batch[0].Outcome.Kind = true, FailedPermanently
+		batch[0].Outcome.Report = &Report{
+			Error: "storing the outcome: " + strconv.QuoteToASCII(rejection.Error()), Logged: "the database refused its outcome",
+		}
+		return e.store(ctx, batch)
+	}
+	e.logFailures(settled)
+	return e.release(batch, settled), true
 }
 
 // timeToStore allows a batch 10 s for each MB, so that a large one doesn't time out for ever.
@@ -64,14 +98,14 @@ func timeToStore(batch []*Job) (d time.Duration) {
 func (e *Engine) linger() {
 	e.mu.Lock()
 	select {
-	case <-e.drained:
+	case <-e.queueEmptied:
 	default:
 	}
 	queued := len(e.queue.jobs) > 0
 	e.mu.Unlock()
 	if queued {
 		select {
-		case <-e.drained:
+		case <-e.queueEmptied:
 		case <-time.After(settleLinger):
 		}
 	}
@@ -86,23 +120,20 @@ func (e *Engine) takeOutcomes() []*Job {
 	}
 	batch := e.outcomes[:n:n]
 	if e.outcomes = append(make([]*Job, 0, n), e.outcomes[n:]...); len(e.outcomes) > 0 {
-		e.ended.raise()
+		e.outcomesReady.raise()
 	}
 	return batch
 }
 
-// prepare returns the leases that a batch empties. It marks the jobs of lost leases as indirect:
-// this worker may hold them again under another lease, which a plain delete wouldn't tell apart.
-func (e *Engine) prepare(batch []*Job) (closing []int64) {
+// closing returns the leases that a batch empties.
+func (e *Engine) closing(batch []*Job) (closing []int64) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	now := time.Now()
 	for _, job := range batch {
 		job.lease.settling = 0
 	}
 	for _, job := range batch {
 		l := job.lease
-		job.Outcome.Indirect = job.Outcome.Indirect || !l.alive(now)
 		if l.settling++; l.settling == l.jobs {
 			closing = append(closing, job.Lease)
 		}
@@ -112,7 +143,7 @@ func (e *Engine) prepare(batch []*Job) (closing []int64) {
 
 // release lets go of the jobs whose outcomes were stored, and returns the rest.
 func (e *Engine) release(batch []*Job, settled Settled) (pending []*Job) {
-	unsettled, failed := setOf(settled.Pending), setOf(settled.Failed)
+	unsettled, failed := setOf(settled.Pending), setOf(append(settled.Failed, settled.Dead...))
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	var activity *Activity
@@ -121,18 +152,17 @@ func (e *Engine) release(batch []*Job, settled Settled) (pending []*Job) {
 			job.returning = false
 			e.returning--
 		}
-		if unsettled[job.ID] {
-			job.Outcome.Indirect = true
+		if unsettled[job] {
 			pending = append(pending, job)
 			continue
 		}
-		e.held--
+		e.claimed--
 		e.leaveLease(job)
 		if job == e.suspect {
 			e.suspect = nil
 		}
 		if job.limited {
-			e.news.freed = append(e.news.freed, job.Stream)
+			e.events.ended = append(e.events.ended, job.Stream)
 		}
 		if activity == nil || activity.Task != job.Task {
 			activity = e.activityOf(job.Task)
@@ -140,27 +170,28 @@ func (e *Engine) release(batch []*Job, settled Settled) (pending []*Job) {
 		switch o := &job.Outcome; {
 		case failed[job]:
 			activity.Failed++
-		case o.Ending == Succeeded || o.Completed:
+		case o.Kind == Succeeded || o.Completed:
 			activity.Succeeded++
-		case o.Ending == Returned && o.Delay == 0:
-			e.news.returned = true
+		case o.Kind == Returned && o.Delay == 0:
+			e.events.returned = true
 		}
 	}
-	if settled.Stirred {
-		e.woken.raise()
+	if settled.NewWork {
+		e.newWork.raise()
 	}
-	e.nudged.raise()
-	e.quieted.raise()
-	e.settledUp.raise()
+	e.stateChanged.raise()
+	e.windingDown.raise()
+	e.outcomesStored.raise()
 	return pending
 }
 
-func (e *Engine) logFailure(job *Job) {
-	if o := &job.Outcome; o.Ending == Dead {
-		e.Logger.Error("pgwork: job is dead", "task", job.Task, "id", job.ID, "attempt", job.Attempt(), "error", o.Report.Logged)
-	} else {
-		e.Logger.Warn("pgwork: job failed", "task", job.Task, "id", job.ID, "attempt", job.Attempt(),
-			"retry_in", o.Delay.Round(time.Millisecond), "error", o.Report.Logged)
+func (e *Engine) logFailures(settled Settled) {
+	for _, job := range settled.Dead {
+		e.Logger.Error("pgwork: job is dead", "task", job.Task, "id", job.ID, "attempt", job.Attempt, "error", job.Outcome.Report.Logged)
+	}
+	for _, job := range settled.Failed {
+		e.Logger.Warn("pgwork: job failed", "task", job.Task, "id", job.ID, "attempt", job.Attempt,
+			"retry_in", job.Outcome.Delay.Round(time.Millisecond), "error", job.Outcome.Report.Logged)
 	}
 }
 

@@ -2,38 +2,51 @@ package engine
 
 import (
 	"context"
+	"errors"
 	"time"
+
+	"github.com/pgwork/pgwork/internal/planner"
 )
 
 // Store is the database, as one worker sees it. A call that fails may still have taken effect, and
 // is made again unless its error is a [FatalError]. Every time here is on the database's clock.
+//
+// A floor hides what fell due before it, and so spares a call the dead rows of earlier ones.
 type Store interface {
 	// Register announces the worker before any other call.
 	Register(ctx context.Context) error
 	// Look surveys streams and says when upkeep falls due.
-	Look(ctx context.Context, s Survey) (Outlook, error)
-	// Promote makes due jobs ready, and returns how many.
-	Promote(ctx context.Context, floor time.Time) (int, error)
+	Look(ctx context.Context, s planner.Survey, floor time.Time) (Outlook, error)
+	// Promote makes due jobs ready, and returns how many. With urgentToo it also searches a backlog
+	// of them for better priorities.
+	Promote(ctx context.Context, floor time.Time, urgentToo bool) (int, error)
 	// Advance moves lanes, children and keys on. It is busy while another worker does so.
 	Advance(ctx context.Context, floor time.Time) (markers int, busy bool, err error)
 	// Peek returns the first free jobs of each pick, at most total in all, and locks nothing.
-	Peek(ctx context.Context, picks []Pick, total int) ([][]Position, error)
+	Peek(ctx context.Context, picks []planner.Pick, total int) ([][]planner.Position, error)
 	// Claim takes jobs under new leases, and returns what each pick yielded.
-	Claim(ctx context.Context, c Claim) ([]Yield, error)
-	// Accuse counts a crash against a job before it runs. It is false if the job is locked or lost.
-	Accuse(ctx context.Context, job *Job) (bool, error)
-	// Withdrawn returns those of the running jobs that were canceled or deleted.
-	Withdrawn(ctx context.Context, ids []int64) ([]int64, error)
+	Claim(ctx context.Context, c planner.Claim) ([]Yield, error)
+	// CountCrash counts a crash against a job before it runs. It is false if the job is locked or lost.
+	CountCrash(ctx context.Context, job *Job) (bool, error)
+	// Canceled returns those of the running jobs that were canceled or deleted.
+	Canceled(ctx context.Context, ids []int64) ([]int64, error)
 	// Settle stores outcomes, and removes the closing leases unless a pending job carries them.
+	// After [ErrLocked] or [ErrRefused] it has stored nothing.
 	Settle(ctx context.Context, jobs []*Job, closing []int64) (Settled, error)
 	// Renew extends leases, records activity, and returns the leases that are still this worker's.
 	Renew(ctx context.Context, leases []int64, activity []Activity) ([]int64, error)
-	// Upkeep rescues the jobs of leases that expired before a time, and removes
-	// what has expired.
-	Upkeep(ctx context.Context, expiredBefore time.Time) (Upkept, error)
+	// Rescue frees the jobs of leases that expired before a time, and removes what has expired.
+	Rescue(ctx context.Context, expiredBefore time.Time) (Rescued, error)
 	// Unregister records the last activity and removes the worker.
 	Unregister(ctx context.Context, activity []Activity) error
 }
+
+var (
+	// ErrLocked says that a call gave way to another transaction's lock.
+	ErrLocked = errors.New("a lock was in the way")
+	// ErrRefused says that the database will never take a call's arguments.
+	ErrRefused = errors.New("the database refused it")
+)
 
 // FatalError marks an error that waiting can't mend.
 type FatalError struct{ Err error }
@@ -41,78 +54,36 @@ type FatalError struct{ Err error }
 func (e *FatalError) Error() string { return e.Err.Error() }
 func (e *FatalError) Unwrap() error { return e.Err }
 
-// Survey asks for up to Page streams after each of After, with a priority below Below.
-type Survey struct {
-	After []Stream
-	Below int64
-	Page  int
-	// Floor hides upkeep that fell due earlier, and with it the dead rows of past upkeep.
-	Floor time.Time
-	// Take spares an idle worker a round trip: if the survey finds just one stream, and no upkeep is
-	// due, the store may go on to claim from it. The pick is left for it to fill in.
-	Take *Claim
-}
-
-// Outlook answers a [Survey]. A zero due time is never.
+// Outlook answers [Store.Look].
 type Outlook struct {
 	// Heads are in order within each task.
-	Heads                          []Head
-	JobDue, MarkerDue, ScheduleDue time.Time
-	Now                            time.Time
+	Heads []planner.Head
+	Due   Due
+	Now   time.Time
 	// Cost is the time that the server spent.
 	Cost time.Duration
-	// Taken is what [Survey.Take] yielded, or nil.
-	Taken *Yield
 }
 
-// Head is a stream's first free job.
-type Head struct {
-	Stream
-	Position
-}
+// Due says when each kind of upkeep is next needed. A zero time is never.
+type Due struct{ Schedule, Job, Marker time.Time }
 
-// Pick asks for up to Quota jobs of a stream, from a position on.
-type Pick struct {
-	*Stream
-	From  Position
-	Quota int
-}
-
-// Claim is a request for jobs. Room bounds those of them that a limit governs. The job that
-// reaches MaxBytes is the last.
-type Claim struct {
-	Picks                 []Pick
-	Total, Room, MaxBytes int
-	// Dealt numbers the picks from 1, job by job, in the order in which limits are to be shared.
-	// It is nil for a single pick.
-	Dealt []int32
-}
+func (d Due) first() time.Time { return earliest(d.Schedule, d.Job, d.Marker) }
 
 // Yield is what one pick of a claim came to.
 type Yield struct {
-	Jobs []*Job
-	// Limit is nil unless a limit, a pause or a snooze governs the stream.
-	Limit *Limit
-}
-
-// Limit is what a limit did to a pick.
-type Limit struct {
-	// Granted is the quota that was left to the pick.
-	Granted int `json:"granted"`
-	// Spent is "task" or "group" if that may start nothing now.
-	Spent string `json:"spent"`
-	// Wait is the seconds until it may, or 0 if that takes the end of a job.
-	Wait float64 `json:"wait"`
+	// Jobs are oldest first.
+	Jobs  []*Job
+	Limit *planner.Limit
 }
 
 // Settled answers [Store.Settle].
 type Settled struct {
-	// Pending jobs were not stored, and should be sent again as [Outcome.Indirect].
-	Pending []int64
-	// Failed jobs were stored as failed or dead: no Complete or cancellation overruled that.
-	Failed []*Job
-	// Stirred says that there may be new work.
-	Stirred bool
+	// Pending jobs were locked, and should be sent again.
+	Pending []*Job
+	// Failed jobs are to be retried, and Dead ones are not.
+	Failed, Dead []*Job
+	// NewWork says that jobs may have become ready.
+	NewWork bool
 }
 
 // Activity is what a worker did for one task since it last said.
@@ -122,11 +93,11 @@ type Activity struct {
 	MaxLag            time.Duration
 }
 
-// Upkept answers [Store.Upkeep].
-type Upkept struct {
-	Now     time.Time
-	Uptime  time.Duration
-	Rescued int
+// Rescued answers [Store.Rescue].
+type Rescued struct {
+	Jobs   int
+	Now    time.Time
+	Uptime time.Duration
 	// More says that expired rows remain.
 	More bool
 }

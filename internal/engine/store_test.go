@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/assert"
 
 	"github.com/pgwork/pgwork/internal/engine"
+	"github.com/pgwork/pgwork/internal/planner"
 )
 
 var errNetwork = errors.New("the network failed")
@@ -27,11 +28,11 @@ type fault struct {
 
 // row is a job in a memoryStore.
 type row struct {
-	engine.Stream
-	engine.Position
-	lease   int64
-	endings []engine.Ending
-	done    bool
+	planner.Stream
+	planner.Position
+	lease    int64
+	outcomes []engine.Kind
+	done     bool
 }
 
 // memoryStore keeps ready jobs and leases as the schema does, for use in a synctest bubble. Each call
@@ -60,10 +61,10 @@ func (s *memoryStore) locked(fn func()) {
 	fn()
 }
 
-func (s *memoryStore) add(stream engine.Stream, n int) {
+func (s *memoryStore) add(stream planner.Stream, n int) {
 	s.locked(func() {
 		for range n {
-			s.rows = append(s.rows, &row{Stream: stream, Position: engine.Position{DueAt: time.Now(), ID: int64(len(s.rows) + 1)}})
+			s.rows = append(s.rows, &row{Stream: stream, Position: planner.Position{DueAt: time.Now(), ID: int64(len(s.rows) + 1)}})
 		}
 	})
 }
@@ -117,22 +118,22 @@ func (s *memoryStore) call(ctx context.Context, method string, effect func()) er
 	return nil
 }
 
-func compareStreams(a, b engine.Stream) int {
+func compareStreams(a, b planner.Stream) int {
 	return cmp.Or(cmp.Compare(a.Priority, b.Priority), cmp.Compare(a.Group, b.Group))
 }
 
-func (s *memoryStore) Look(ctx context.Context, survey engine.Survey) (o engine.Outlook, err error) {
+func (s *memoryStore) Look(ctx context.Context, survey planner.Survey, _ time.Time) (o engine.Outlook, err error) {
 	err = s.call(ctx, "Look", func() {
 		o.Now = time.Now()
 		for _, after := range survey.After {
-			var heads []engine.Head
-			seen := map[engine.Stream]bool{}
+			var heads []planner.Head
+			seen := map[planner.Stream]bool{}
 			for _, r := range s.rows {
 				if r.free() && r.Task == after.Task && r.Priority < survey.Below && compareStreams(r.Stream, after) > 0 && !seen[r.Stream] {
-					seen[r.Stream], heads = true, append(heads, engine.Head{Stream: r.Stream, Position: r.Position})
+					seen[r.Stream], heads = true, append(heads, planner.Head{Stream: r.Stream, Position: r.Position})
 				}
 			}
-			slices.SortFunc(heads, func(a, b engine.Head) int { return compareStreams(a.Stream, b.Stream) })
+			slices.SortFunc(heads, func(a, b planner.Head) int { return compareStreams(a.Stream, b.Stream) })
 			o.Heads = append(o.Heads, heads[:min(len(heads), survey.Page)]...)
 		}
 	})
@@ -140,14 +141,14 @@ func (s *memoryStore) Look(ctx context.Context, survey engine.Survey) (o engine.
 }
 
 // pick returns the rows that each pick finds, total of them at most.
-func (s *memoryStore) pick(picks []engine.Pick, total int) [][]*row {
+func (s *memoryStore) pick(picks []planner.Pick, total int) [][]*row {
 	found := make([][]*row, len(picks))
 	for i, p := range picks {
 		for _, r := range s.rows {
 			if total == 0 || len(found[i]) == p.Quota {
 				break
 			}
-			if r.free() && r.Stream == *p.Stream && r.Compare(p.From) >= 0 {
+			if r.free() && r.Stream == p.Stream && r.Compare(p.From) >= 0 {
 				found[i], total = append(found[i], r), total-1
 			}
 		}
@@ -155,8 +156,8 @@ func (s *memoryStore) pick(picks []engine.Pick, total int) [][]*row {
 	return found
 }
 
-func (s *memoryStore) Peek(ctx context.Context, picks []engine.Pick, total int) ([][]engine.Position, error) {
-	seen := make([][]engine.Position, len(picks))
+func (s *memoryStore) Peek(ctx context.Context, picks []planner.Pick, total int) ([][]planner.Position, error) {
+	seen := make([][]planner.Position, len(picks))
 	return seen, s.call(ctx, "Peek", func() {
 		for i, rows := range s.pick(picks, total) {
 			for _, r := range rows {
@@ -166,7 +167,7 @@ func (s *memoryStore) Peek(ctx context.Context, picks []engine.Pick, total int) 
 	})
 }
 
-func (s *memoryStore) Claim(ctx context.Context, c engine.Claim) ([]engine.Yield, error) {
+func (s *memoryStore) Claim(ctx context.Context, c planner.Claim) ([]engine.Yield, error) {
 	yields := make([]engine.Yield, len(c.Picks))
 	return yields, s.call(ctx, "Claim", func() {
 		s.lastLease++
@@ -183,7 +184,7 @@ func (s *memoryStore) Settle(ctx context.Context, jobs []*engine.Job, closing []
 	return engine.Settled{}, s.call(ctx, "Settle", func() {
 		for _, job := range jobs {
 			if r := s.rows[job.ID-1]; r.lease == job.Lease {
-				r.lease, r.done, r.endings = 0, job.Outcome.Ending == engine.Succeeded, append(r.endings, job.Outcome.Ending)
+				r.lease, r.done, r.outcomes = 0, job.Outcome.Kind == engine.Succeeded, append(r.outcomes, job.Outcome.Kind)
 			}
 		}
 		for _, id := range closing {
@@ -203,8 +204,8 @@ func (s *memoryStore) Renew(ctx context.Context, leases []int64, _ []engine.Acti
 	return renewed, err
 }
 
-func (s *memoryStore) Upkeep(ctx context.Context, expiredBefore time.Time) (u engine.Upkept, err error) {
-	err = s.call(ctx, "Upkeep", func() {
+func (s *memoryStore) Rescue(ctx context.Context, expiredBefore time.Time) (u engine.Rescued, err error) {
+	err = s.call(ctx, "Rescue", func() {
 		u.Now, u.Uptime = time.Now(), time.Since(s.startedAt)
 		for id, expiry := range s.leases {
 			if !expiry.Before(expiredBefore) {
@@ -214,7 +215,7 @@ func (s *memoryStore) Upkeep(ctx context.Context, expiredBefore time.Time) (u en
 			for _, r := range s.rows {
 				if r.lease == id {
 					r.lease = 0
-					u.Rescued++
+					u.Jobs++
 				}
 			}
 		}
@@ -228,8 +229,8 @@ func (s *memoryStore) Unregister(ctx context.Context, _ []engine.Activity) error
 	return s.call(ctx, "Unregister", func() {})
 }
 
-func (s *memoryStore) Withdrawn(ctx context.Context, _ []int64) ([]int64, error) {
-	return nil, s.call(ctx, "Withdrawn", func() {})
+func (s *memoryStore) Canceled(ctx context.Context, _ []int64) ([]int64, error) {
+	return nil, s.call(ctx, "Canceled", func() {})
 }
 
 // start runs an engine with the default timings until the test ends. A run that fn doesn't fail succeeds.
@@ -240,9 +241,12 @@ func (s *memoryStore) start(t *testing.T, concurrency int, fn func(context.Conte
 	}
 	for _, name := range tasks {
 		cfg.Tasks = append(cfg.Tasks, &engine.Task{Name: name, BatchSize: 1, Run: func(ctx context.Context, jobs []*engine.Job) {
-			jobs[0].Outcome = engine.Outcome{Ending: engine.Succeeded}
+			jobs[0].Outcome = engine.Outcome{Kind: engine.Succeeded}
 			if err := fn(ctx, jobs[0]); err != nil {
-				jobs[0].Outcome = engine.Outcome{Ending: engine.Failed, Report: &engine.Report{Error: err.Error()}}
+				jobs[0].Outcome = engine.Outcome{Kind: engine.Failed, Report: &engine.Report{Error: err.Error()}}
+				if engine.WasInterrupted(ctx) {
+					jobs[0].Outcome.Kind = engine.Interrupted
+				}
 			}
 		}})
 	}

@@ -6,58 +6,86 @@ import (
 )
 
 const (
-	// outageGrace is how long workers get, after an outage, to renew their leases and store their
-	// outcomes before anything is rescued from them.
-	outageGrace = 2 * time.Second
-	// A late answer may be the end of an outage. More than maxLateRounds are a slow database.
-	maxLateRounds = 3
+	// lockedRetry is when to come back to upkeep that is still due after a pass, because it is locked.
+	lockedRetry = 50 * time.Millisecond
+	// busyRetry is when to come back to markers while another worker advances: it may not have seen them.
+	busyRetry = 2 * time.Millisecond
 )
 
-// upkeeper rescues the jobs of dead workers and removes what has expired.
-type upkeeper struct {
-	*Engine
-	// expiredBefore is a time when the database was answering and had been for a while. A call that
-	// an outage holds up still carries the time from before it.
-	expiredBefore time.Time
-	answeredAt    time.Time
-	shakyUntil    time.Time
-	lateRounds    int // since expiredBefore last moved
-	more          bool
+// upkeep is the loop that makes jobs ready: it fires schedules, promotes delayed jobs, and advances
+// lanes and parents. The claimer's looks tell it what is due. Each chore fails apart from the others.
+type upkeep struct {
+	engine     *Engine
+	requests   chan upkeepRequest
+	promotions int
+	failures   [3]int // in a row, by chore
+	retryAt    [3]time.Time
 }
 
-func (u *upkeeper) interval() time.Duration {
-	return min(max(u.Lease/20, 50*time.Millisecond), 2*time.Second)
+type upkeepRequest struct {
+	Outlook
+	floor time.Time
+	done  chan upkeepResult
 }
 
-func (u *upkeeper) run(ctx context.Context) {
-	for u.more || Sleep(ctx, u.interval()) {
-		if !u.persist(ctx, u.round) {
+type upkeepResult struct {
+	changed bool
+	// retryAt is set if something was left undone that only needs another try.
+	retryAt time.Time
+}
+
+func (u *upkeep) run(ctx context.Context) {
+	for {
+		select {
+		case <-ctx.Done():
 			return
+		case request := <-u.requests:
+			request.done <- u.pass(ctx, request)
+			u.engine.stateChanged.raise()
 		}
 	}
 }
 
-func (u *upkeeper) round(ctx context.Context) error {
-	upkept, err := u.Store.Upkeep(ctx, u.expiredBefore)
-	if err != nil {
-		return err
+// start asks for a pass, and returns where its result will arrive. Only one may be under way.
+func (u *upkeep) start(o Outlook, floor time.Time) <-chan upkeepResult {
+	request := upkeepRequest{o, floor, make(chan upkeepResult, 1)}
+	u.requests <- request
+	return request.done
+}
+
+func (u *upkeep) pass(ctx context.Context, r upkeepRequest) (result upkeepResult) {
+	e := u.engine
+	promote := func(ctx context.Context, floor time.Time) (int, error) {
+		u.promotions++
+		return e.Store.Promote(ctx, floor, u.promotions%4 == 1) // the search for urgent jobs is costly
 	}
-	now := time.Now()
-	if !u.answeredAt.IsZero() && now.Sub(u.answeredAt) > u.interval()+min(u.Lease/2, time.Second) {
-		if u.lateRounds++; u.lateRounds <= maxLateRounds {
-			u.shakyUntil = now.Add(outageGrace)
+	advance := func(ctx context.Context, floor time.Time) (int, error) {
+		markers, busy, err := e.Store.Advance(ctx, floor)
+		if busy {
+			result.retryAt = earliest(result.retryAt, time.Now().Add(busyRetry))
 		}
+		return markers, err
 	}
-	u.answeredAt, u.more = now, upkept.More
-	u.mu.Lock()
-	failedAt := u.failedAt
-	u.mu.Unlock()
-	if now.After(u.shakyUntil) && min(now.Sub(failedAt), upkept.Uptime) > outageGrace {
-		u.expiredBefore, u.lateRounds = upkept.Now, 0
+	for i, chore := range []struct {
+		due time.Time
+		do  func(ctx context.Context, floor time.Time) (int, error)
+	}{{r.Due.Schedule, e.FireSchedules}, {r.Due.Job, promote}, {r.Due.Marker, advance}} {
+		if chore.due.IsZero() || chore.due.After(r.Now) {
+			continue
+		}
+		if time.Now().After(u.retryAt[i]) {
+			if e.try(ctx, e.callTime(), func(ctx context.Context) error {
+				n, err := chore.do(ctx, r.floor)
+				result.changed = result.changed || n > 0
+				return err
+			}) == nil {
+				u.failures[i] = 0
+				continue
+			}
+			u.retryAt[i] = time.Now().Add(RetryDelay(u.failures[i]))
+			u.failures[i]++
+		}
+		result.retryAt = earliest(result.retryAt, u.retryAt[i])
 	}
-	if upkept.Rescued > 0 {
-		u.Logger.Warn("pgwork: took jobs back from a worker that stopped renewing its lease", "jobs", upkept.Rescued)
-		u.Wake()
-	}
-	return nil
+	return result
 }

@@ -27,13 +27,13 @@ func (e *Engine) SetListening(listening bool) {
 	e.mu.Lock()
 	e.listening = listening
 	e.mu.Unlock()
-	e.restatus.raise()
+	e.statusChanged.raise()
 	if listening {
 		e.Control()
 	}
 }
 
-// watch cancels the runs of jobs that were withdrawn, until ctx ends.
+// watch cancels the runs of jobs that were canceled, until ctx ends.
 func (e *Engine) watch(ctx context.Context) {
 	poll := time.NewTicker(e.PollInterval)
 	defer poll.Stop()
@@ -42,25 +42,25 @@ func (e *Engine) watch(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		case <-poll.C:
-		case <-e.recheck:
+		case <-e.checkCanceled:
 		}
 		e.mu.Lock()
 		running := e.runningIDs()
 		e.mu.Unlock()
 		if len(running) > 0 {
-			e.persist(ctx, func(ctx context.Context) error { return e.cancelWithdrawn(ctx, running) })
+			e.persist(ctx, func(ctx context.Context) error { return e.interruptCanceled(ctx, running) })
 		}
 	}
 }
 
-func (e *Engine) cancelWithdrawn(ctx context.Context, running []int64) error {
-	ids, err := e.Store.Withdrawn(ctx, running)
-	withdrawn := setOf(ids)
+func (e *Engine) interruptCanceled(ctx context.Context, running []int64) error {
+	ids, err := e.Store.Canceled(ctx, running)
+	canceled := setOf(ids)
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	for r := range e.runs {
-		if slices.ContainsFunc(r.jobs, func(job *Job) bool { return withdrawn[job.ID] }) {
-			r.interrupt(errWithdrawn)
+		if slices.ContainsFunc(r.jobs, func(job *Job) bool { return canceled[job.ID] }) {
+			r.interrupt(errCanceled)
 		}
 	}
 	return err
@@ -76,7 +76,7 @@ func (e *Engine) reportStatus(ctx context.Context) {
 		case <-ctx.Done():
 			over = true
 		case <-tick.C:
-		case <-e.restatus:
+		case <-e.statusChanged:
 		}
 		status := e.status()
 		if over {

@@ -15,6 +15,7 @@ import (
 
 	"github.com/pgwork/pgwork"
 	"github.com/pgwork/pgwork/internal/bounds"
+	release "github.com/pgwork/pgwork/internal/schema"
 	"github.com/pgwork/pgwork/internal/store"
 )
 
@@ -85,7 +86,7 @@ type plannedJob struct{ id, bytes int64 }
 func NewPlan(ctx context.Context, q *pgwork.Queue, source Source) (*Plan, error) {
 	schema := store.Schema(q.Schema())
 	version, err := schema.Version(ctx, q.Pool())
-	if err := cmp.Or(err, version.Check(schema, store.ClientVersion)); err != nil {
+	if err := cmp.Or(err, version.Check(schema, release.Current.Version)); err != nil {
 		return nil, err
 	}
 	p := &Plan{Tasks: map[string]int{}, Staying: map[string]int{}, queue: q, source: source}

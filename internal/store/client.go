@@ -8,12 +8,17 @@ import (
 	"github.com/pgwork/pgwork/internal/engine"
 )
 
-// InfoColumns selects, from the jobs view as j, the fields of a pgwork.JobInfo in their order.
-const InfoColumns = `j.id, j.task, j.state, j.attempt, j.max_attempts, j.priority, j.run_at,
-	coalesce(j.last_error, ''), j.meta, j.payload::text, coalesce(j.lane, ''), coalesce(j.group_name, ''),
-	coalesce(j.key, ''), coalesce(j.tick, '0001-01-01Z'), j.result::text, coalesce(j.parents, 0),
-	coalesce(j.parents_dead, 0), coalesce(j.parents_canceled, 0), j.errors, j.created_at,
-	coalesce(j.finished_at, '0001-01-01Z')`
+// SummaryColumns selects, from the jobs view as j, the small fields of a pgwork.JobInfo under their names.
+const SummaryColumns = `j.id, j.task, j.state, j.attempt, j.max_attempts, j.priority, j.run_at, j.meta, j.created_at,
+	coalesce(j.last_error, '') as last_error, coalesce(j.lane, '') as lane, coalesce(j.group_name, '') as "group",
+	coalesce(j.key, '') as key, coalesce(j.tick, '0001-01-01Z') as tick, coalesce(j.finished_at, '0001-01-01Z') as finished_at,
+	coalesce(j.parents, 0) as parents, coalesce(j.parents_dead, 0) as parents_dead, coalesce(j.parents_canceled, 0) as parents_canceled`
+
+// InfoColumns selects all of the fields.
+const InfoColumns = SummaryColumns + `, j.payload::text as raw_payload, j.result::text as result, j.errors`
+
+// fromMicroseconds makes an interval of a number, since database/sql can't send one.
+const fromMicroseconds = "::bigint * interval '1 microsecond'"
 
 // Client makes the calls that run on an application's own connection or transaction.
 type Client struct {
@@ -56,6 +61,11 @@ func scalar[V any](ctx context.Context, c *Client, db DB, statement string, args
 	return v, c.Explain(err)
 }
 
+func call[V any](ctx context.Context, c *Client, db DB, column, function string, args []arg) (V, error) {
+	statement, values := selectFrom(column, function, args)
+	return scalar[V](ctx, c, db, statement, values...)
+}
+
 // Cancel returns whether the job was canceled, or nil if there is none.
 func (c *Client) Cancel(ctx context.Context, db DB, id int64) (*bool, error) {
 	return scalar[*bool](ctx, c, db, `select pgwork.cancel_job($1)`, id)
@@ -66,12 +76,14 @@ func (c *Client) CancelKey(ctx context.Context, db DB, task, key string) (int, e
 	return scalar[int](ctx, c, db, `select pgwork.cancel_key($1, $2)`, task, key)
 }
 
-// Complete marks a held job succeeded and enqueues what follows from it, or returns false if the
-// lease no longer holds it.
+// Complete marks a claimed job succeeded and enqueues what follows from it, or returns false if the
+// job no longer has this lease.
 func (c *Client) Complete(ctx context.Context, db DB, job *engine.Job, r engine.Report, idle time.Duration) (bool, error) {
 	tasks, payloads, options := jobColumns(r.Then)
-	return scalar[bool](ctx, c, db, `select pgwork.complete($1, $2, $3::text::json, $4, $5, $6, $7)`,
-		job.ID, job.Lease, nullIfZero(r.Result), min(idle, 24*time.Hour).Milliseconds(), tasks, payloads, options)
+	return call[bool](ctx, c, db, "*", "complete", []arg{
+		{"job_id", job.ID}, {"lease_id", job.Lease}, {"job_result::text::json", nullIfZero(r.Result)},
+		{"idle_ms", min(idle, 24*time.Hour).Milliseconds()}, {"then_tasks", tasks}, {"then_payloads", payloads}, {"then_options", options},
+	})
 }
 
 // Unfinished returns those of the jobs that exist and have yet to finish.
@@ -81,7 +93,9 @@ func (c *Client) Unfinished(ctx context.Context, db DB, ids []int64) ([]int64, e
 
 // SetLimit sets the rule for a "task" or a "group". With neither number it removes the rule.
 func (c *Client) SetLimit(ctx context.Context, db DB, scope, name string, concurrency, rate int, per time.Duration) error {
-	_, err := scalar[bool](ctx, c, db, `select true from pgwork.set_limit($1, $2, $3, $4, $5::bigint * interval '1 microsecond')`,
-		scope, name, nullIfZero(concurrency), nullIfZero(rate), nullIfZero(per.Microseconds()))
+	_, err := call[bool](ctx, c, db, "true", "set_limit", []arg{
+		{"of_scope", scope}, {"of_name", name}, {"concurrency", nullIfZero(concurrency)}, {"rate", nullIfZero(rate)},
+		{"per" + fromMicroseconds, nullIfZero(per.Microseconds())},
+	})
 	return err
 }

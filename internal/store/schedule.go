@@ -26,13 +26,11 @@ type NewSchedule struct {
 	Next func(after time.Time) time.Time
 }
 
-const setSchedule = `select true from pgwork.set_schedule($1, $2, $3, $4, $5::bigint * interval '1 microsecond',
-	$6, $7, $8::text::json, $9::text::jsonb, $10)`
-
-func (s NewSchedule) args(declared bool, now time.Time) []any {
-	return []any{
-		s.Name, declared, s.Cron, s.Zone, s.Backfill.Microseconds(), s.Next(now),
-		s.Job.Task, s.Job.Payload, nullIfZero(s.Job.Options), s.Stamp,
+func (s NewSchedule) args(declared bool, now time.Time) []arg {
+	return []arg{
+		{"name", s.Name}, {"declared", declared}, {"cron", s.Cron}, {"zone", s.Zone},
+		{"backfill" + fromMicroseconds, s.Backfill.Microseconds()}, {"next_at", s.Next(now)}, {"task", s.Job.Task},
+		{"payload::text::json", s.Job.Payload}, {"options::text::jsonb", nullIfZero(s.Job.Options)}, {"stamp", s.Stamp},
 	}
 }
 
@@ -40,7 +38,7 @@ func (s NewSchedule) args(declared bool, now time.Time) []any {
 func (c *Client) SetSchedule(ctx context.Context, db DB, s NewSchedule) error {
 	now, err := scalar[time.Time](ctx, c, db, `select pg_catalog.clock_timestamp()`)
 	if err == nil {
-		_, err = scalar[bool](ctx, c, db, setSchedule, s.args(false, now)...)
+		_, err = call[bool](ctx, c, db, "true", "set_schedule", s.args(false, now))
 	}
 	return err
 }
@@ -50,17 +48,19 @@ func (c *Client) RemoveSchedule(ctx context.Context, db DB, name string) (bool, 
 	return scalar[bool](ctx, c, db, `select pgwork.remove_schedule($1)`, name)
 }
 
-// DueSchedules returns some of the schedules that fell due since floor, and the time.
-func (w *Worker) DueSchedules(ctx context.Context, floor time.Time) (due []Schedule, now time.Time, err error) {
+// DueSchedules returns the time, and schedules that fell due since floor, up to a page and a number of bytes.
+func (w *Worker) DueSchedules(ctx context.Context, floor time.Time, page, maxBytes int) (due []Schedule, now time.Time, err error) {
+	var s Schedule
+	names, fields := columnsOf([]arg{
+		{"name", &s.Name}, {"revision", &s.Revision}, {"cron", &s.Cron}, {"zone", &s.Zone},
+		{"(extract(epoch from backfill) * 1e9)::bigint", (*int64)(&s.Backfill)}, {"next_at", &s.NextAt}, {"task", &s.Job.Task},
+		{"payload::text", &s.Job.Payload}, {"coalesce(options::text, '')", &s.Job.Options}, {"stamp", &s.Stamp}, {"now", &now},
+	})
 	tx := w.begin()
-	tx.queue(`select name, revision, cron, zone, (extract(epoch from backfill) * 1e9)::bigint, next_at,
-		task, payload::text, coalesce(options::text, ''), stamp, now
-		from pgwork.due_schedules($1, $2, 500, 8000000)`, w.scheduleNames, floor).Query(func(rows pgx.Rows) error {
-		var s Schedule
-		_, err := pgx.ForEachRow(rows, []any{
-			&s.Name, &s.Revision, &s.Cron, &s.Zone, (*int64)(&s.Backfill), &s.NextAt,
-			&s.Job.Task, &s.Job.Payload, &s.Job.Options, &s.Stamp, &now,
-		}, func() error {
+	tx.call(names, "due_schedules", []arg{
+		{"own_schedules", w.scheduleNames}, {"floor", floor}, {"page", page}, {"max_bytes", maxBytes},
+	}).Query(func(rows pgx.Rows) error {
+		_, err := pgx.ForEachRow(rows, fields, func() error {
 			due = append(due, s)
 			return nil
 		})
@@ -77,7 +77,7 @@ type Firing struct {
 }
 
 // Fire enqueues the ticks of those schedules that nobody has changed since they were read, and
-// returns how many those were.
+// returns how many those were. After [engine.ErrLocked] it has done nothing.
 func (w *Worker) Fire(ctx context.Context, firings []Firing) (moved int, err error) {
 	var owners []int64
 	var jobs []engine.NewJob
@@ -87,21 +87,10 @@ func (w *Worker) Fire(ctx context.Context, firings []Firing) (moved int, err err
 		}
 	}
 	tasks, payloads, options := jobColumns(jobs)
-	err = w.call(ctx, `select pgwork.fire_schedules($1, $2, $3, $4, $5, $6, $7)`, []any{
-		column(firings, func(f Firing) string { return f.Name }),
-		column(firings, func(f Firing) int64 { return f.Revision }),
-		column(firings, func(f Firing) time.Time { return f.NextAt }),
-		owners, tasks, payloads, options,
-	}, &moved)
-	if !HasCode(err, codeLockTimeout, codeDeadlock) {
-		return moved, err
-	}
-	if len(firings) == 1 { // an application holds its key, so it stays due
-		return 0, nil
-	}
-	if moved, err = w.Fire(ctx, firings[:len(firings)/2]); err != nil {
-		return moved, err
-	}
-	rest, err := w.Fire(ctx, firings[len(firings)/2:])
-	return moved + rest, err
+	return result[int](ctx, w, "fire_schedules", []arg{
+		{"names", column(firings, func(f Firing) string { return f.Name })},
+		{"revisions", column(firings, func(f Firing) int64 { return f.Revision })},
+		{"next_ats", column(firings, func(f Firing) time.Time { return f.NextAt })},
+		{"owners", owners}, {"tasks", tasks}, {"payloads", payloads}, {"options", options},
+	})
 }

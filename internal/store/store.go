@@ -1,4 +1,4 @@
-// Package store calls the functions of schema.sql. It holds no policy.
+// Package store calls the functions of the schema. It holds no policy.
 package store
 
 import (
@@ -44,10 +44,13 @@ func (s Schema) Explain(err error) error {
 	return err
 }
 
-// Hopeless reports whether an error will recur until someone mends the schema or its grants.
-func Hopeless(err error) bool {
+// NeedsRepair reports whether an error will recur until someone mends the schema or its grants.
+func NeedsRepair(err error) bool {
 	return errors.Is(err, ErrSchema) || HasCode(err, codeNoSchema, codeNoFunction, codeNoTable, codeNoPrivilege)
 }
+
+// Locked reports whether a statement gave way to another transaction's lock.
+func Locked(err error) bool { return HasCode(err, codeLockTimeout, codeDeadlock) }
 
 // Refused reports whether the database will never take a statement's arguments.
 func Refused(err error) bool { return HasCode(err, classBadData, classConstraint, codeTooDeep) }

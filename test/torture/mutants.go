@@ -21,12 +21,12 @@ type Mutant struct {
 // Mutants are the mistakes, each of a kind that a queue could really make.
 var Mutants = []Mutant{
 	{"rescue-drops-jobs", "finished", 20, "rescue", `'crashed'::text`, `'succeeded'::text`},
-	{"crash-spends-attempt", "attempts", 20, "release", `l.outcome in \('succeeded',`, `l.outcome in ('crashed', 'succeeded',`},
+	{"crash-spends-attempt", "attempts", 20, "release_jobs", `in \('succeeded', 'failed',`, `in ('crashed', 'succeeded', 'failed',`},
 	{"complete-unfenced", "complete", 0, "complete", `return false;`, `return true;`},
 	{"rescue-too-early", "exclusive", 0, "rescue", `l.expires_at < expired_before`, `l.claimed_at < expired_before - interval '0.3 s'`},
 	{"delay-ignored", "due", 0, "requested_run_at", `interval '1 second'`, `interval '0.2 second'`},
 	{"lane-never-busy", "lane-overlap", 0, "move_lanes", `j.lane_place is not null`, `j.lane_place > 0`},
-	{"retry-loses-place", "lane-order", 0, "release", `case when not l.ends then j.lane_place end`, `null`},
+	{"retry-loses-place", "lane-order", 0, "release_jobs", `case when not l.ends then j.lane_place end`, `null`},
 	{"successor-never-waits", "key-overlap", 0, "match_keys", `if waits_for is not null`, `if false`},
 	{"unique-forgets", "unique", 0, "match_keys", `holder is not null or until > now`, `holder is not null`},
 	{"debounce-drops-payload", "debounce", 0, "replace_jobs", `payload = r.payload,`, ``},

@@ -1,0 +1,98 @@
+package store
+
+import (
+	"context"
+	"fmt"
+	"strconv"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/pgwork/pgwork/internal/engine"
+)
+
+// arg is an argument of one of the schema's functions, which the server matches by name.
+type arg struct {
+	name  string
+	value any
+}
+
+// selectFrom returns a statement that selects columns from a call of a function, and its parameters.
+// An argument's name may end in a cast, such as "::text::json".
+func selectFrom(columns, function string, args []arg) (statement string, values []any) {
+	var b strings.Builder
+	b.WriteString("select " + columns + " from pgwork." + function + "(")
+	values = make([]any, len(args))
+	for i, a := range args {
+		if i > 0 {
+			b.WriteString(", ")
+		}
+		name, _, _ := strings.Cut(a.name, ":")
+		b.WriteString(name + " => $" + strconv.Itoa(i+1) + a.name[len(name):])
+		values[i] = a.value
+	}
+	return b.String() + ")", values
+}
+
+// pipeline is a READ COMMITTED transaction that is sent whole, so that the server finishes it even
+// if the worker freezes.
+type pipeline struct {
+	w     *Worker
+	batch pgx.Batch
+}
+
+func (w *Worker) begin() *pipeline {
+	p := &pipeline{w: w}
+	p.batch.Queue("begin isolation level read committed")
+	return p
+}
+
+func (p *pipeline) queue(statement string, values ...any) *pgx.QueuedQuery {
+	return p.batch.Queue(p.w.schema.SQL(statement), values...)
+}
+
+func (p *pipeline) call(columns, function string, args []arg) *pgx.QueuedQuery {
+	statement, values := selectFrom(columns, function, args)
+	return p.queue(statement, values...)
+}
+
+func into(dest ...any) func(pgx.Row) error {
+	return func(row pgx.Row) error { return row.Scan(dest...) }
+}
+
+// commit sends the transaction. A connection that failed is dropped, as it may have turned read-only.
+func (p *pipeline) commit(ctx context.Context) error {
+	p.batch.Queue("commit")
+	conn, err := p.w.pool.Acquire(ctx)
+	if err == nil {
+		defer conn.Release()
+		if err = conn.SendBatch(ctx, &p.batch).Close(); HasCode(err, codeLockTimeout) {
+			_, _ = conn.Exec(ctx, "rollback") // if this fails too, the pool drops the connection
+		}
+	}
+	switch {
+	case NeedsRepair(err):
+		return &engine.FatalError{Err: p.w.schema.Explain(err)}
+	case Locked(err):
+		return fmt.Errorf("%w: %w", engine.ErrLocked, err)
+	case Refused(err):
+		return fmt.Errorf("%w: %w", engine.ErrRefused, err)
+	}
+	return p.w.schema.Explain(err)
+}
+
+// result calls a function that returns one value, in a transaction of its own.
+func result[V any](ctx context.Context, w *Worker, function string, args []arg) (v V, err error) {
+	tx := w.begin()
+	tx.call("*", function, args).QueryRow(into(&v))
+	if err := tx.commit(ctx); err != nil {
+		var zero V
+		return zero, err
+	}
+	return v, nil
+}
+
+// columnsOf splits pairs of a column and its destination into a select list and the arguments of Scan.
+func columnsOf(pairs []arg) (names string, fields []any) {
+	return strings.Join(column(pairs, func(a arg) string { return a.name }), ", "), column(pairs, func(a arg) any { return a.value })
+}

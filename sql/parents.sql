@@ -1,0 +1,116 @@
+-- Jobs that wait for other jobs.
+
+-- A parent that is gone counts as succeeded, so one that hasn't must stay while a job waits for it.
+create or replace function blocks_a_job(job_id bigint) returns boolean language sql stable as $$
+  select exists (
+    select from edge e, lateral (select from job c where c.id = e.child and c.finished_at is null offset 0) c
+    where e.parent = job_id and e.kind like 'after%')
+$$;
+
+-- Whether a job's children can wait for its successor instead. They can't if that has other
+-- parents, since it may be waiting for one of them.
+create or replace function can_hand_over(older_id bigint, newer_id bigint) returns boolean language sql stable as $$
+  select not exists (
+    select from edge e where e.child = newer_id and (e.parent <> older_id or e.kind like 'after%') offset 0)
+$$;
+
+-- Moves a job's children to its successor. Returns false, having moved none, if one is locked.
+create or replace function hand_over(older_id bigint, newer_id bigint) returns boolean language plpgsql as $$
+declare
+  children bigint[] := array(select e.child from edge e where e.parent = older_id and e.kind like 'after%');
+begin
+  if (select count(*) from job j where j.id = any (children))
+     > (select count(*) from (select from job j where j.id = any (children) for no key update skip locked) l) then
+    return false;
+  end if;
+  with moved as (
+    delete from edge e where e.parent = older_id and (e.child in (select unnest(children))) is true returning e.child, e.kind)
+  insert into edge (parent, child, kind) select newer_id, m.child, m.kind from moved m on conflict do nothing;
+  return true;
+end $$;
+
+-- Removes the edges of parents that are done, and frees the children that have none left. Returns
+-- the lanes that those joined, and the parents to check again because something was locked.
+create or replace function free_children(parent_ids bigint[], out freed integer, out lanes text[], out again bigint[])
+language plpgsql as $$
+declare
+  now timestamptz := clock_timestamp();
+  page constant integer := 10000;
+  edges tid[];
+  edge_parents bigint[];
+  edge_children bigint[];
+  endings text[];
+  children bigint[];
+  locked bigint[];
+  waiting bigint[]; -- parents whose own end will leave a marker
+  present bigint[]; -- the others that exist
+  replaced record;
+begin
+  select array_agg(p.id) filter (where p.waits), array_agg(p.id) filter (where not p.waits) into waiting, present
+  from (select j.id, num_nonnulls(j.lease, j.finished_at, j.key) = 0 as waits from job j where j.id = any (parent_ids)) p;
+  if waiting is not null then
+    parent_ids := array(select p.id from unnest(parent_ids) p (id) where p.id not in (select unnest(waiting)));
+  end if;
+
+  -- A parent that is being settled right now can't see edges that committed since, nor can its end
+  -- be seen here. So one that is locked is checked again.
+  again := array(
+    select j.id from job j where j.id = any (present) and j.lease is not null
+    except
+    select * from (select j.id from job j where j.id = any (present) and j.lease is not null for key share skip locked) l);
+
+  again := again || supersede_all(present);
+  for replaced in -- these have children that came after the takeover
+    select j.id, j.replaced_by from job j
+    where j.id = any (present)
+      and case when j.replaced_by is not null then blocks_a_job(j.id) and can_hand_over(j.id, j.replaced_by) end
+  loop
+    again := again || case when hand_over(replaced.id, replaced.replaced_by) then replaced.replaced_by else replaced.id end;
+    parent_ids := array_remove(parent_ids, replaced.id);
+  end loop;
+
+  select array_agg(x.tid), array_agg(x.parent), array_agg(x.child), array_agg(x.ending)
+  into edges, edge_parents, edge_children, endings
+  from (
+    select e.tid, p.id as parent, e.child, case when e.kind = 'after_finished' then p.ending end as ending
+    from (select u.id, coalesce(case when u.id in (select unnest(present)) then
+                   (select j.state::text from job j where j.id = u.id) end, 'succeeded') as ending
+          from unnest(parent_ids) u (id) offset 0) p,
+    lateral (select e.ctid as tid, e.child, e.kind from edge e
+             where e.parent = p.id and (p.ending = 'succeeded' or e.kind <> 'after') offset 0) e
+    where p.ending in ('succeeded', 'dead', 'canceled')
+    limit page
+  ) x;
+  if edges is null then
+    return;
+  elsif cardinality(edges) = page then
+    perform add_markers(false, parents => parent_ids);
+  end if;
+
+  -- An edge changes only under its child's lock.
+  children := array(select j.id from job j where j.id = any (edge_children) for no key update skip locked);
+  locked := array(select j.id from job j where j.id = any (edge_children) except select unnest(children));
+  again := again || array(select u.parent from unnest(edge_parents, edge_children) u (parent, child) where u.child = any (locked));
+  delete from edge e where e.ctid = any (edges) and e.child <> all (locked);
+
+  update job j
+  set parents_dead = coalesce(j.parents_dead, 0) + t.dead, parents_canceled = coalesce(j.parents_canceled, 0) + t.canceled
+  from (
+    select (select c.ctid from job c where c.id = u.child) as tid,
+           count(*) filter (where u.ending = 'dead') as dead, count(*) filter (where u.ending = 'canceled') as canceled
+    from unnest(edge_children, endings) u (child, ending)
+    where u.ending <> 'succeeded' and u.child <> all (locked)
+    group by u.child
+  ) t
+  where j.ctid = t.tid;
+
+  with changed as (
+    update job j
+    set state = waiting_state(j.run_at, j.lane, null, now), due_at = greatest(j.run_at, now),
+        lane_place = case when j.lane is not null and j.run_at <= now then j.id end
+    where j.id = any (children) and j.state::text = 'blocked' and j.lane_place is null
+      and not exists (select from edge e where e.child = j.id offset 0)
+    returning j.lane
+  )
+  select count(*), array_agg(c.lane) filter (where c.lane is not null) into freed, lanes from changed c;
+end $$;
