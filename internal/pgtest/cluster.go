@@ -9,6 +9,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/jackc/pgx/v5"
 )
 
 const maxConnections = "max_connections=400"
@@ -122,14 +124,36 @@ func (s *Server) Restart(ctx context.Context) error {
 	return err
 }
 
-// Standby starts a synchronous standby of s, which the caller closes. Once it returns, a commit
-// on s waits until the standby has it.
-func (s *Server) Standby(ctx context.Context) (*Server, error) {
+// AsyncStandby starts a standby of s, which the caller closes. Commits on s don't wait for it, so it
+// misses those that are made while it is stopped. To lose them: [Server.CatchUp], Stop the standby,
+// commit, Stop s, and then Restart and Promote the standby.
+func (s *Server) AsyncStandby(ctx context.Context) (*Server, error) {
 	if s.cluster == nil {
 		return nil, errNotOwn
 	}
-	standby, err := newCluster(ctx, s.cluster.bin, nil,
+	return newCluster(ctx, s.cluster.bin, nil,
 		"pg_basebackup", "--dbname="+s.URL, "--write-recovery-conf", "--checkpoint=fast", "--no-sync")
+}
+
+// CatchUp waits until a standby has replayed all that its primary has committed so far.
+func (s *Server) CatchUp(ctx context.Context, primary *Server) error {
+	conn, err := pgx.Connect(ctx, primary.URL)
+	if err != nil {
+		return err
+	}
+	defer conn.Close(ctx)
+	var position string
+	if err := conn.QueryRow(ctx, "select pg_current_wal_flush_lsn()::text").Scan(&position); err != nil {
+		return err
+	}
+	return execSQL(ctx, s.URL,
+		"do $$ begin while pg_last_wal_replay_lsn() < '"+position+"' loop perform pg_sleep(0.01); end loop; end $$")
+}
+
+// Standby starts a synchronous standby of s, which the caller closes. Once it returns, a commit
+// on s waits until the standby has it.
+func (s *Server) Standby(ctx context.Context) (*Server, error) {
+	standby, err := s.AsyncStandby(ctx)
 	if err != nil {
 		return nil, err
 	}

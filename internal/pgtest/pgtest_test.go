@@ -181,3 +181,30 @@ func TestProxy(t *testing.T) {
 	proxy.Restore()
 	require.False(t, refuses(t, proxy.URL))
 }
+
+func TestProxyLimitsBandwidth(t *testing.T) {
+	t.Parallel()
+	proxy := pgtest.NewProxy(t, pgtest.Database(t))
+	conn := connect(t, proxy.URL)
+	proxy.Limit(8_000_000)
+	text, start := strings.Repeat("x", 100_000), time.Now()
+	require.Equal(t, text, query(t, conn, "select '"+text+"'"))
+	require.GreaterOrEqual(t, time.Since(start), 200*time.Millisecond)
+}
+
+func TestAsyncStandbyMissesCommits(t *testing.T) {
+	t.Parallel()
+	primary := pgtest.Cluster(t)
+	standby, err := primary.AsyncStandby(t.Context())
+	require.NoError(t, err)
+	defer standby.Close()
+	conn := connect(t, primary.URL)
+	query(t, conn, "create table t as select 1 n; table t")
+	require.NoError(t, standby.CatchUp(t.Context(), primary))
+	require.NoError(t, standby.Stop())
+	query(t, conn, "insert into t values (2) returning n")
+	require.NoError(t, primary.Stop())
+	require.NoError(t, standby.Restart(t.Context()))
+	require.NoError(t, standby.Promote(t.Context()))
+	require.Equal(t, "1", query(t, connect(t, standby.URL), "select sum(n) from t"))
+}

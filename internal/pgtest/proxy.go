@@ -23,14 +23,21 @@ type Proxy struct {
 	listener net.Listener
 	running  sync.WaitGroup
 
-	mu               sync.Mutex
-	changed          *sync.Cond // on mu: traffic may flow again, or a link was closed
-	network, address string
-	links            map[*link]bool
-	cut              bool
-	holdRequests     bool
-	holdReplies      bool
-	delay            time.Duration
+	mu                sync.Mutex
+	changed           *sync.Cond // on mu: traffic may flow again, or a link was closed
+	network, address  string
+	links             map[*link]bool
+	cut               bool
+	delay             time.Duration
+	bitsPerSecond     int
+	requests, replies direction
+}
+
+// A direction is one way through the proxy, for all links. Proxy.mu guards it.
+type direction struct {
+	held bool
+	// freeAt is when the bytes that were let through so far will have passed.
+	freeAt time.Time
 }
 
 // A link is one proxied connection. Proxy.mu guards held and sent.
@@ -85,10 +92,10 @@ func (p *Proxy) Cut() {
 }
 
 // Blackhole silences every connection, new ones too, until Restore.
-func (p *Proxy) Blackhole() { p.change(func() { p.holdRequests, p.holdReplies = true, true }) }
+func (p *Proxy) Blackhole() { p.change(func() { p.requests.held, p.replies.held = true, true }) }
 
 // BlackholeReplies lets statements reach the server but holds its answers. A Cut then loses them.
-func (p *Proxy) BlackholeReplies() { p.change(func() { p.holdReplies = true }) }
+func (p *Proxy) BlackholeReplies() { p.change(func() { p.replies.held = true }) }
 
 // BlackholeSenders silences the open connections whose client has sent text, in any letter case,
 // and returns how many there are. Text can be SQL, such as "listen ", or an application_name.
@@ -107,7 +114,7 @@ func (p *Proxy) BlackholeSenders(text string) (n int) {
 // Restore ends a cut and every black hole. A delay stays.
 func (p *Proxy) Restore() {
 	p.change(func() {
-		p.cut, p.holdRequests, p.holdReplies = false, false, false
+		p.cut, p.requests.held, p.replies.held = false, false, false
 		for l := range p.links {
 			l.held = false
 		}
@@ -116,6 +123,10 @@ func (p *Proxy) Restore() {
 
 // Delay adds d to every round trip, without limiting bandwidth.
 func (p *Proxy) Delay(d time.Duration) { p.change(func() { p.delay = d }) }
+
+// Limit lets that many bits a second pass in each direction, or any number if it is 0. Connections
+// share them, taking turns of a hundredth of a second.
+func (p *Proxy) Limit(bitsPerSecond int) { p.change(func() { p.bitsPerSecond = bitsPerSecond }) }
 
 // Retarget sends new connections to dbURL's server, as a failover does. Open ones stay.
 func (p *Proxy) Retarget(dbURL string) error {
@@ -156,13 +167,13 @@ func (p *Proxy) connect(client net.Conn) {
 			p.drop(l)
 		}
 	})
-	p.running.Go(func() { p.forward(l, client, server, &p.holdRequests) })
-	p.forward(l, server, client, &p.holdReplies)
+	p.running.Go(func() { p.forward(l, client, server, &p.requests) })
+	p.forward(l, server, client, &p.replies)
 }
 
 // forward carries one direction of l. The close travels as a last, empty packet, so that it
 // is held like any other.
-func (p *Proxy) forward(l *link, from, to net.Conn, hold *bool) {
+func (p *Proxy) forward(l *link, from, to net.Conn, way *direction) {
 	type packet struct {
 		data []byte
 		due  time.Time
@@ -173,16 +184,21 @@ func (p *Proxy) forward(l *link, from, to net.Conn, hold *bool) {
 		buf := make([]byte, 64<<10)
 		for {
 			n, err := from.Read(buf)
-			due := time.Now()
-			p.mu.Lock()
-			if from != l.client {
-				due = due.Add(p.delay)
-			} else if len(l.sent) < searchableBytes {
-				l.sent = append(l.sent, buf[:n]...)
+			for rest := bytes.Clone(buf[:n]); len(rest) > 0; {
+				data := rest[:p.pace(way, len(rest))]
+				rest = rest[len(data):]
+				due := time.Now()
+				p.mu.Lock()
+				if from != l.client {
+					due = due.Add(p.delay)
+				} else if len(l.sent) < searchableBytes {
+					l.sent = append(l.sent, data...)
+				}
+				p.mu.Unlock()
+				inFlight <- packet{data, due}
 			}
-			p.mu.Unlock()
-			inFlight <- packet{bytes.Clone(buf[:n]), due}
 			if err != nil {
+				inFlight <- packet{}
 				return
 			}
 		}
@@ -190,11 +206,27 @@ func (p *Proxy) forward(l *link, from, to net.Conn, hold *bool) {
 	for packet := range inFlight {
 		time.Sleep(time.Until(packet.due))
 		p.mu.Lock()
-		for p.links[l] && (l.held || *hold) {
+		for p.links[l] && (l.held || way.held) {
 			p.changed.Wait()
 		}
 		p.mu.Unlock()
 		_, _ = to.Write(packet.data) // the other direction's read sees the same failure
 	}
 	p.change(func() { p.drop(l) })
+}
+
+// pace waits until some of n bytes have passed under the limit, and returns how many.
+func (p *Proxy) pace(way *direction, n int) int {
+	p.mu.Lock()
+	if p.bitsPerSecond > 0 {
+		n = min(n, max(p.bitsPerSecond/8/100, 1))
+		if now := time.Now(); way.freeAt.Before(now) {
+			way.freeAt = now
+		}
+		way.freeAt = way.freeAt.Add(time.Duration(8*n) * time.Second / time.Duration(p.bitsPerSecond))
+	}
+	freeAt := way.freeAt
+	p.mu.Unlock()
+	time.Sleep(time.Until(freeAt))
+	return n
 }

@@ -80,11 +80,11 @@ func NewProxy(t testing.TB, dbURL string) *Proxy {
 	context.AfterFunc(t.Context(), func() {
 		proxy.change(func() {
 			for l := range proxy.links {
-				if l.held || proxy.holdReplies {
+				if l.held || proxy.replies.held {
 					proxy.drop(l)
 				}
 			}
-			proxy.holdRequests, proxy.holdReplies = false, false
+			proxy.requests.held, proxy.replies.held, proxy.bitsPerSecond = false, false, 0
 		})
 	})
 	t.Cleanup(proxy.Close)
