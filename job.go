@@ -24,7 +24,7 @@ const (
 	StateReady State = "ready"
 	// StateRunning has been claimed by a worker.
 	StateRunning State = "running"
-	// StateSucceeded stays for its task's Keep.
+	// StateSucceeded stays for its task's Keep, or by default for an hour if it has a result.
 	StateSucceeded State = "succeeded"
 	// StateDead is out of attempts, and stays until someone removes it.
 	StateDead State = "dead"
@@ -102,7 +102,7 @@ func (j *Job[T]) Then(jobs ...Spec) {
 }
 
 // SetResult stores v, as JSON of at most 16 MiB, if the job succeeds. [Queue.Get] and [Queue.Wait]
-// return it for as long as the task's Keep. Call it before [Job.Complete].
+// return it for the task's Keep, or for an hour if that is 0. Call it before [Job.Complete].
 func (j *Job[T]) SetResult(v any) error {
 	result, err := marshal("result", v)
 	if err != nil {

@@ -131,7 +131,8 @@ func newJobs(specs []Spec) ([]engine.NewJob, error) {
 	return jobs, nil
 }
 
-// Get returns a job, or [ErrNotFound]. A job that succeeded is gone, unless its task has a Keep.
+// Get returns a job, or [ErrNotFound]. A job that succeeded is gone, unless it has a result or its task
+// has a Keep.
 func (q *Queue) Get(ctx context.Context, id int64) (*JobInfo, error) {
 	infos, err := q.getMany(ctx, []int64{id})
 	if err != nil {

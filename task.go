@@ -24,7 +24,8 @@ type Task[T any] struct {
 	// Backoff is the wait after a failed attempt, counted from 1. The default is e^attempt
 	// seconds, with jitter, and at most 6 hours.
 	Backoff func(attempt int) time.Duration
-	// Keep is how long a succeeded job and its result stay. By default it is deleted at once.
+	// Keep is how long a succeeded job and its result stay. By default a job with a result stays an
+	// hour, and any other is deleted at once.
 	Keep time.Duration
 }
 

@@ -35,8 +35,8 @@ type waited struct {
 }
 
 // Wait returns a job once it has succeeded, is dead or is canceled. It returns [ErrNotFound] once
-// the job is gone, as a succeeded job is unless its task has a Keep. All waiters of a Queue share one
-// query at a time on its pool, and wait through an outage.
+// the job is gone, as a succeeded job is unless it has a result or its task has a Keep. All waiters of
+// a Queue share one query at a time on its pool, and wait through an outage.
 func (q *Queue) Wait(ctx context.Context, id int64) (*JobInfo, error) {
 	w, answer := &q.waiters, make(chan waited, 1)
 	w.mu.Lock()

@@ -61,7 +61,7 @@ func (s *server) detail(r *http.Request) (*admin.Detail, error) {
 	}
 	detail, err := s.admin.Detail(r.Context(), id)
 	if errors.Is(err, pgwork.ErrNotFound) {
-		return nil, refusal{http.StatusNotFound, fmt.Sprintf("There is no job %d. A job that succeeds is removed, unless its task has a Keep.", id)}
+		return nil, refusal{http.StatusNotFound, fmt.Sprintf("There is no job %d. A job that succeeds is removed, unless it has a result or its task has a Keep.", id)}
 	}
 	return detail, err
 }

@@ -13,7 +13,7 @@ import (
 
 // Outcome is what came of one attempt.
 type Outcome struct {
-	// JobInfo is the job afterwards. Its Result is there only if the task has a Keep.
+	// JobInfo is the job afterwards.
 	pgwork.JobInfo
 	// Err is what the handler returned, through any middleware. A panic arrives as an error.
 	Err error

@@ -22,6 +22,7 @@ create or replace function with_error(errors jsonb, attempt integer, error text)
 $$;
 
 -- Takes jobs off their leases, as job_ending says. A job with no outcome has succeeded and isn't kept.
+-- One that succeeds with a result and no "keep" stays for an hour, so that someone can read it.
 -- A job that runs again does so after its delay or, with none, from the place that it had.
 --
 -- "pending" are the jobs that were locked. It and the other lists number the outcomes from 1, since
@@ -41,12 +42,14 @@ declare
   keyed_again bigint[];
 begin
   with locked as (
-    select u.*, j.*, e.ending, e.ending in ('succeeded', 'dead', 'canceled', 'deleted') as ends,
-           e.ending = 'deleted' or (e.ending = 'succeeded' and coalesce(u.keep, '0') = '0') as goes
+    select u.*, j.*, k.kept_for, e.ending, e.ending in ('succeeded', 'dead', 'canceled', 'deleted') as ends,
+           e.ending = 'deleted' or (e.ending = 'succeeded' and k.kept_for is null) as goes
     from unnest(ids, leases, outcomes, delays, keeps, attempt_limits, messages, results)
          with ordinality u (id, lease, outcome, delay, keep, attempt_limit, message, result, n),
-    lateral (select j.ctid as tid, j.verdict, j.removed, j.crashes, j.attempts, j.max_attempts, j.task, j.lane, j.key
+    lateral (select j.ctid as tid, j.verdict, j.removed, j.crashes, j.attempts, j.max_attempts, j.task, j.lane, j.key,
+                    j.result is not null as has_result
              from job j where j.id = u.id and j.lease = u.lease for update skip locked) j,
+    lateral (select coalesce(nullif(u.keep, '0'), case when u.result is not null or j.has_result then interval '1 hour' end)) k (kept_for),
     lateral (select job_ending(coalesce(u.outcome, 'succeeded'), j.verdict, j.removed,
                                j.attempts + 1 >= coalesce(j.max_attempts, u.attempt_limit), j.crashes) offset 0) e (ending)
   ), dropped as (
@@ -56,7 +59,7 @@ begin
     update job j
     set lease = null, verdict = null, removed = null,
         state = case when l.ends then l.ending::job_state when l.delay > '0' then 'scheduled' else 'ready' end,
-        due_at = case when l.ending = 'succeeded' then now + l.keep
+        due_at = case when l.ending = 'succeeded' then now + l.kept_for
                       when l.ends then 'infinity'
                       when l.delay is not null then now + l.delay
                       else j.due_at end,

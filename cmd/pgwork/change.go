@@ -105,7 +105,7 @@ func requireJobs(ctx context.Context, client *admin.Client, ids []int64) error {
 
 func explainMissing(err error) error {
 	if errors.Is(err, pgwork.ErrNotFound) {
-		return fmt.Errorf("%w (a job that succeeded is gone, unless its task has a Keep)", err)
+		return fmt.Errorf("%w (a job that succeeded is gone, unless it has a result or its task has a Keep)", err)
 	}
 	return err
 }
