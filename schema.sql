@@ -32,7 +32,7 @@
 --   claimed               (deleted)                   it succeeded, and isn't kept   delete_succeeded
 --   waiting               canceled                    Cancel, or a successor         cancel_jobs
 --   dead, canceled        ready, blocked              an operator retries it         retry_jobs
---   any but claimed       (deleted)                   an operator, or its Keep ends  delete_jobs, sweep
+--   any but claimed       (deleted)                   an operator, or its Keep ends  delete_jobs, sweep_jobs
 --
 -- LOCK ORDER. Whoever waits for rows takes them in this order:
 --   1. job_key, by key and task    2. job, by id    3. lease, by id

@@ -71,37 +71,75 @@ begin
 end $$;
 call pin_plans('rescue');
 
--- Removes what has expired, and returns whether more is waiting.
-create or replace function sweep(tasks text[])
+-- Deletes finished jobs whose time is over, in pages of 250 jobs or a megabyte. Returns whether it
+-- had to stop. It finds their tasks by stepping through the index, so no worker need declare them.
+create or replace function sweep_jobs(now timestamptz, stop_at timestamptz) returns boolean language plpgsql as $$
+declare
+  head record; -- of one state and task: where its next page starts
+  deleted bigint[];
+begin
+  for head in
+    with recursive oldest (state, task, due_at, id) as (
+      select s.state, '' collate "C", null::timestamptz, null::bigint from unnest('{succeeded,canceled}'::job_state[]) s (state)
+      union all
+      select o.state, next.* from oldest o, lateral (
+        select j.task, j.due_at, j.id from job j where j.state <> 'ready' and j.state = o.state and j.task > o.task
+        order by j.task, j.due_at, j.id limit 1) next
+    )
+    select * from oldest o where o.due_at <= now
+  loop
+    loop
+      with expired as (
+        select j.ctid as tid, j.id,
+               j.size + coalesce(pg_column_size(j.result), 0) + coalesce(pg_column_size(j.errors), 0) + coalesce(pg_column_size(j.meta), 0)
+               + (select coalesce(sum(pg_column_size(s.result) + 1000), 0) from step s where s.job_id = j.id) as bytes
+        from job j
+        where j.state <> 'ready' and j.state = head.state and j.task = head.task
+          and (j.due_at, j.id) >= (head.due_at, head.id) and j.due_at <= now
+          and (head.state = 'succeeded' or not blocks_a_job(j.id))
+        order by j.due_at, j.id limit 250 for update skip locked
+      ), gone as (
+        delete from job j where j.ctid = any (array(
+          select e.tid from (select e.tid, sum(e.bytes) over (rows unbounded preceding) - e.bytes as before from expired e) e
+          where e.before < 1024 * 1024))
+        returning j.id, j.due_at
+      )
+      select array(select id from gone), g.due_at, g.id into deleted, head.due_at, head.id
+      from gone g order by g.due_at desc, g.id desc limit 1;
+      exit when not found;
+      perform clean_up_after(false, deleted, deleted, null, null, null);
+      if clock_timestamp() > stop_at then
+        return true;
+      end if;
+    end loop;
+  end loop;
+  return false;
+end $$;
+
+-- Removes what has expired, for about 25 ms, and returns whether more may be waiting. A worker's row
+-- stays for a day, so that one that comes back from an outage keeps the time at which it started.
+create or replace function sweep_expired()
 returns boolean language plpgsql security definer set search_path from current as $$
 declare
   now timestamptz := clock_timestamp();
-  page constant integer := 5000;
-  deleted bigint[];
-  charges integer;
+  page constant integer := 2000;
+  more boolean := sweep_jobs(now, now + interval '25 milliseconds');
 begin
-  with gone as (
-    delete from job j where j.ctid = any (array(
-      select e.ctid from unnest(tasks) t (task), unnest('{succeeded,canceled}'::job_state[]) s (state), lateral (
-        select j.ctid from job j
-        where j.state <> 'ready' and j.state = s.state and j.task = t.task and j.due_at <= now
-          and (s.state = 'succeeded' or not blocks_a_job(j.id))
-        order by j.due_at limit page for update skip locked
-      ) e limit page))
-    returning j.id
+  with charges as (
+    delete from charge c where c.ctid = any (array(
+      select e.ctid from charge e where e.expires_at < now limit page for update skip locked)) returning 1
+  ), holds as (
+    delete from hold h where h.ctid = any (array(
+      select e.ctid from hold e where e.until < now limit page for update skip locked)) returning 1
+  ), workers as (
+    delete from worker w where w.ctid = any (array(
+      select e.ctid from worker e where e.expires_at < now - interval '1 day' limit page for update skip locked)) returning 1
+  ), minutes as (
+    delete from activity a where a.ctid = any (array(
+      select e.ctid from activity e where e.minute < now - interval '1 day' limit page for update skip locked)) returning 1
   )
-  select array_agg(g.id) into deleted from gone g;
-  if deleted is not null then
-    perform clean_up_after(false, deleted, deleted, null, null, null);
-  end if;
-
-  delete from charge c where c.ctid = any (array(
-    select e.ctid from charge e where e.expires_at < now limit page for update skip locked));
-  get diagnostics charges = row_count;
-  delete from hold h where h.ctid = any (array(select e.ctid from hold e where e.until < now for update skip locked));
-  delete from worker w where w.ctid = any (array(select e.ctid from worker e where e.expires_at < now for update skip locked));
-  delete from activity a where a.ctid = any (array(
-    select e.ctid from activity e where e.minute < now - interval '1 day' for update skip locked));
-  return page in (coalesce(cardinality(deleted), 0), charges);
+  select more or count(*) >= page into more
+  from (table charges union all table holds union all table workers union all table minutes) gone;
+  return more;
 end $$;
-call pin_plans('sweep');
+call pin_plans('sweep_expired');

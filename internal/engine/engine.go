@@ -2,7 +2,8 @@
 //
 // A job passes through three loops: claim.go takes it from the [Store] and queues it, run.go hands
 // it to its task, and settle.go stores its outcome. Beside them upkeep.go makes jobs ready, lease.go
-// keeps claims alive, rescue.go frees those of dead workers, and watch.go looks after running handlers.
+// keeps claims alive, rescue.go frees those of dead workers, sweep.go removes what has expired, and
+// watch.go looks after running handlers.
 package engine
 
 import (
@@ -114,6 +115,7 @@ func (e *Engine) Control() {
 // It calls started, in a goroutine that it waits for, once the store has answered.
 func (e *Engine) Run(ctx context.Context, started func(context.Context)) error {
 	e.handlerContext = context.WithoutCancel(ctx)
+	callers := ctx
 	ctx, e.stop = context.WithCancel(ctx)
 	defer e.stop()
 	// The loops that see jobs out run on after ctx has ended.
@@ -134,6 +136,7 @@ func (e *Engine) Run(ctx context.Context, started func(context.Context)) error {
 	loops.Go(func() { e.renewLeases(lasting) })
 	loops.Go(func() { e.watch(lasting) })
 	loops.Go(func() { rescuer.run(ctx) })
+	loops.Go(func() { e.sweep(callers, ctx, rescuer.interval()) })
 	loops.Go(func() { upkeep.run(lasting) })
 	claimerDone := make(chan struct{})
 	loops.Go(func() {

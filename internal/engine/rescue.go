@@ -13,7 +13,7 @@ const (
 	maxLateRounds = 3
 )
 
-// rescuer is the loop that frees the jobs of dead workers, and removes what has expired.
+// rescuer is the loop that frees the jobs of dead workers.
 type rescuer struct {
 	*Engine
 	// expiredBefore is a time when the database was answering and had been for a while. A call that
@@ -22,7 +22,6 @@ type rescuer struct {
 	answeredAt    time.Time
 	shakyUntil    time.Time
 	lateRounds    int // since expiredBefore last moved
-	more          bool
 }
 
 func (r *rescuer) interval() time.Duration {
@@ -30,7 +29,7 @@ func (r *rescuer) interval() time.Duration {
 }
 
 func (r *rescuer) run(ctx context.Context) {
-	for r.more || Sleep(ctx, r.interval()) {
+	for Sleep(ctx, r.interval()) {
 		if !r.persist(ctx, r.round) {
 			return
 		}
@@ -48,7 +47,7 @@ func (r *rescuer) round(ctx context.Context) error {
 			r.shakyUntil = now.Add(outageGrace)
 		}
 	}
-	r.answeredAt, r.more = now, rescued.More
+	r.answeredAt = now
 	r.mu.Lock()
 	failedAt := r.failedAt
 	r.mu.Unlock()

@@ -35,8 +35,10 @@ type Store interface {
 	Settle(ctx context.Context, jobs []*Job, closing []int64) (Settled, error)
 	// Renew extends leases, records activity, and returns the leases that are still this worker's.
 	Renew(ctx context.Context, leases []int64, activity []Activity) ([]int64, error)
-	// Rescue frees the jobs of leases that expired before a time, and removes what has expired.
+	// Rescue frees the jobs of leases that expired before a time.
 	Rescue(ctx context.Context, expiredBefore time.Time) (Rescued, error)
+	// Sweep removes a page of what has expired, and reports whether more may be waiting.
+	Sweep(ctx context.Context) (more bool, err error)
 	// Unregister records the last activity and removes the worker.
 	Unregister(ctx context.Context, activity []Activity) error
 }
@@ -98,6 +100,4 @@ type Rescued struct {
 	Jobs   int
 	Now    time.Time
 	Uptime time.Duration
-	// More says that expired rows remain.
-	More bool
 }

@@ -223,6 +223,8 @@ func (s *memoryStore) Rescue(ctx context.Context, expiredBefore time.Time) (u en
 	return u, err
 }
 
+func (s *memoryStore) Sweep(context.Context) (bool, error) { return false, nil }
+
 func (s *memoryStore) Register(ctx context.Context) error { return s.call(ctx, "Register", func() {}) }
 
 func (s *memoryStore) Unregister(ctx context.Context, _ []engine.Activity) error {

@@ -24,8 +24,8 @@ func (w *Worker) Advance(ctx context.Context, floor time.Time) (markers int, bus
 func (w *Worker) Rescue(ctx context.Context, expiredBefore time.Time) (r engine.Rescued, err error) {
 	var started time.Time
 	tx := w.begin()
-	tx.queue(`select pgwork.rescue($1), pgwork.sweep($2), pg_catalog.now(), pg_catalog.pg_postmaster_start_time()`,
-		expiredBefore, w.taskNames).QueryRow(into(&r.Jobs, &r.More, &r.Now, &started))
+	tx.queue(`select pgwork.rescue($1), pg_catalog.now(), pg_catalog.pg_postmaster_start_time()`,
+		expiredBefore).QueryRow(into(&r.Jobs, &r.Now, &started))
 	err = tx.commit(ctx)
 	r.Uptime = r.Now.Sub(started)
 	return r, err
