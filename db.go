@@ -8,10 +8,9 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgtype"
-	"github.com/jackc/pgx/v5/pgxpool"
 )
 
-// DB is where a change is made: a [pgx.Tx], a *[pgx.Conn], a *[pgxpool.Pool], or what [FromSQL] returns.
+// DB is where a change is made: a [pgx.Tx], a *[pgx.Conn], a *pgxpool.Pool, or what [FromSQL] returns.
 type DB interface {
 	QueryRow(ctx context.Context, sql string, args ...any) pgx.Row
 }
@@ -26,28 +25,6 @@ func checkDB(db DB) error {
 func isNil(db any) bool {
 	v := reflect.ValueOf(db)
 	return !v.IsValid() || v.Kind() == reflect.Pointer && v.IsNil()
-}
-
-// outsideTransaction reports whether db is known to commit each statement by itself.
-func outsideTransaction(db DB) bool {
-	switch db := db.(type) {
-	case pgx.Tx:
-		return false
-	case sqlDB:
-		_, begins := db.db.(interface {
-			BeginTx(context.Context, *sql.TxOptions) (*sql.Tx, error)
-		})
-		return begins
-	case *pgx.Conn:
-		return db.PgConn().TxStatus() == 'I'
-	case *pgxpool.Conn:
-		return outsideTransaction(db.Conn())
-	case interface {
-		Acquire(context.Context) (*pgxpool.Conn, error)
-	}:
-		return true
-	}
-	return false
 }
 
 // FromSQL adapts a *[sql.Tx], *[sql.Conn] or *[sql.DB] of any PostgreSQL driver.

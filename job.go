@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/pgwork/pgwork/internal/engine"
+	"github.com/pgwork/pgwork/internal/store"
 )
 
 // State is where a job stands.
@@ -118,12 +119,12 @@ func (j *Job[T]) SetResult(v any) error {
 // that the writes in tx happen exactly once. It returns [ErrClaimLost] if the job is no longer this
 // run's; roll back then. Call it just before the commit: from here on, PostgreSQL ends tx if it
 // stands idle for longer than the lease.
+//
+// A tx that is no transaction, such as a pool in any wrapping, is an [ErrInvalid] and changes nothing.
 func (j *Job[T]) Complete(ctx context.Context, tx DB) error {
 	a := &j.attempt
 	if err := checkDB(tx); err != nil {
 		return err
-	} else if outsideTransaction(tx) {
-		return invalid("Complete needs a transaction, not a pool or a bare connection")
 	} else if a.runner == nil {
 		return invalid("Complete needs a job that a worker is running")
 	}
@@ -135,7 +136,9 @@ func (j *Job[T]) Complete(ctx context.Context, tx DB) error {
 		return err
 	}
 	ours, err := q.client.Complete(ctx, tx, a.claimed, engine.Report{Result: a.result, Then: then}, a.runner.store.Lease)
-	if cause := context.Cause(ctx); err == nil && !ours || err != nil && errors.Is(cause, ErrClaimLost) {
+	if errors.Is(err, store.ErrNoTransaction) {
+		return invalid("Complete needs a transaction, and what it was given commits each statement by itself")
+	} else if cause := context.Cause(ctx); err == nil && !ours || err != nil && errors.Is(cause, ErrClaimLost) {
 		return fmt.Errorf("job %d: %w", j.ID, ErrClaimLost)
 	} else if err != nil {
 		return err

@@ -3,7 +3,11 @@ package store
 import (
 	"cmp"
 	"context"
+	"errors"
+	"fmt"
 	"time"
+
+	"github.com/jackc/pgx/v5"
 
 	"github.com/pgwork/pgwork/internal/engine"
 )
@@ -76,14 +80,45 @@ func (c *Client) CancelKey(ctx context.Context, db DB, task, key string) (int, e
 	return scalar[int](ctx, c, db, `select pgwork.cancel_key($1, $2)`, task, key)
 }
 
+// ErrNoTransaction says that a [DB] commits each statement by itself.
+var ErrNoTransaction = errors.New("pgwork: not in a transaction")
+
 // Complete marks a claimed job succeeded and enqueues what follows from it, or returns false if the
-// job no longer has this lease.
+// job no longer has this lease. Outside a transaction it does nothing, and returns [ErrNoTransaction].
 func (c *Client) Complete(ctx context.Context, db DB, job *engine.Job, r engine.Report, idle time.Duration) (bool, error) {
+	// A single statement can't tell whether it is in a transaction block. Two can: they share an id.
+	const transactionID = `pg_catalog.pg_current_xact_id()::text`
+	var earlierID *string
+	if !reportsTransaction(db) {
+		var err error
+		if earlierID, err = scalar[*string](ctx, c, db, `select `+transactionID); err != nil {
+			return false, err
+		}
+	}
 	tasks, payloads, options := jobColumns(r.Then)
-	return call[bool](ctx, c, db, "*", "complete", []arg{
+	statement, values := selectFrom("*", "complete", []arg{
 		{"job_id", job.ID}, {"lease_id", job.Lease}, {"job_result::text::json", nullIfZero(r.Result)},
 		{"idle_ms", min(idle, 24*time.Hour).Milliseconds()}, {"then_tasks", tasks}, {"then_payloads", payloads}, {"then_options", options},
 	})
+	if earlierID != nil {
+		values = append(values, *earlierID)
+		statement = fmt.Sprintf(`select case when %s = $%d then (%s) end`, transactionID, len(values), statement)
+	}
+	ours, err := scalar[*bool](ctx, c, db, statement, values...)
+	if err != nil || ours == nil {
+		return false, cmp.Or(err, ErrNoTransaction)
+	}
+	return *ours, nil
+}
+
+// reportsTransaction reports whether db shows its connection, and the server's last message on that
+// said that a transaction is open.
+func reportsTransaction(db DB) bool {
+	conn, _ := db.(*pgx.Conn)
+	if owner, ok := db.(interface{ Conn() *pgx.Conn }); ok {
+		conn = owner.Conn()
+	}
+	return conn != nil && conn.PgConn().TxStatus() == 'T'
 }
 
 // Unfinished returns those of the jobs that exist and have yet to finish.
