@@ -22,8 +22,8 @@ type Schedule struct {
 	Cron string
 	// Location is the time zone of Cron. The default is UTC.
 	Location *time.Location
-	// Backfill says which ticks run after downtime: each one missed in this window, up to the latest
-	// 1,000. The latest missed tick always runs.
+	// Backfill says which ticks run after downtime: each one missed in this window. The latest
+	// missed tick always runs.
 	Backfill time.Duration
 	// Spec is the job. It can't have an At or parents.
 	Spec Spec

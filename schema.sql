@@ -211,11 +211,16 @@ create table schedule (
   task     label not null,
   payload  json not null,
   options  jsonb, -- as for enqueue
-  stamp    boolean not null -- adds the tick to the payload
+  stamp    boolean not null, -- adds the tick to the payload
+  declared_by text, -- the worker whose declaration this is
+  -- While it can't fire, next_at is the time of the next try, and owed_at the tick that is waiting.
+  owed_at  timestamptz,
+  failures integer not null default 0, -- in a row
+  error    text
 );
 create index schedule_due on schedule (next_at) where not declared;
 
--- Each task as the worker that started last declares it.
+-- Each task as the newest live worker declares it, or else the last one did.
 create table task (
   name         label primary key,
   max_attempts integer not null,
@@ -265,8 +270,8 @@ end $$;
 \ir sql/running.sql
 \ir sql/settle.sql
 \ir sql/operator.sql
-\ir sql/schedules.sql
 \ir sql/workers.sql
+\ir sql/schedules.sql
 \ir sql/upkeep.sql
 \ir sql/grants.sql
 \ir sql/install_end.sql

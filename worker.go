@@ -29,7 +29,7 @@ type WorkOptions struct {
 	ListenPool *pgxpool.Pool
 	// OnStatus is told of changes, from one goroutine. It should return promptly.
 	OnStatus func(Status)
-	// Schedules fire for as long as a live worker declares them.
+	// Schedules fire for as long as a live worker declares them. The newest such worker's declaration counts.
 	Schedules []Schedule
 }
 
@@ -87,7 +87,7 @@ func (q *Queue) work(ctx context.Context, given *WorkOptions, handlers []Handler
 	cfg := engine.Config{
 		Store: db, Concurrency: opts.Concurrency, PollInterval: opts.PollInterval, Lease: opts.Lease,
 		ShutdownGrace: opts.ShutdownGrace, UntilIdle: untilIdle, Logger: q.logger,
-		FireSchedules: (&ticker{queue: q, store: db}).fire,
+		FireSchedules: (&ticker{queue: q, store: db, failed: map[string]bool{}}).fire,
 	}
 	if opts.OnStatus != nil {
 		cfg.OnStatus = func(s engine.Status) { opts.OnStatus(Status(s)) }

@@ -66,12 +66,17 @@ type Schedule struct {
 	Zone     string        `json:"zone"`
 	Task     string        `json:"task"`
 	Backfill time.Duration `json:"backfill_ns,omitempty"`
-	// NextAt is the next tick to fire. It lies in the past if no worker was there to fire it.
+	// NextAt is the next tick to fire. It lies in the past if no worker was there to fire it, or none could.
 	NextAt time.Time `json:"next_at"`
 	// Declared says that it comes from WorkOptions, so only workers that declare it fire it.
 	Declared bool `json:"declared"`
 	// Active says that a live worker would fire it.
 	Active bool `json:"active"`
+	// Failures counts the tries in a row at which it couldn't fire, and LastError says why not.
+	Failures  int    `json:"failures,omitempty"`
+	LastError string `json:"last_error,omitempty"`
+	// RetryAt is the next try. It is nil unless there are Failures.
+	RetryAt *time.Time `json:"retry_at,omitempty"`
 }
 
 // Schedules returns a page of the schedules, by name.

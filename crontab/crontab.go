@@ -22,7 +22,6 @@
 //
 //   - After downtime graphile-worker runs no missed tick that is outside fill, and none at
 //     all without it. A [pgwork.Schedule] always runs the latest one.
-//   - One catch-up runs the newest 1,000 ticks at most.
 //   - A job key belongs to its task, so two tasks that use one key don't replace each other.
 //   - A date that never comes, such as 30 February, is an error.
 //   - Integers keep every digit, and an object's keys are sorted.

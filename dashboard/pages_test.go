@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/stretchr/testify/require"
 
 	"github.com/pgwork/pgwork"
@@ -126,6 +127,9 @@ func TestWorkersLanesLimitsAndSchedules(t *testing.T) {
 	require.Regexp(t, "holds 1, runs up to 1 .* #1 mail", f.text("workers"))
 	require.Contains(t, f.text("lanes"), "inbox 2 #1 mail running")
 	require.Regexp(t, `new year 0 0 1 1 \* UTC mail .* declared active`, f.text("schedules"))
+	_, err := f.Queue.Pool().Exec(t.Context(), `update `+pgx.Identifier{f.Queue.Schema(), "schedule"}.Sanitize()+` set failures = 2, error = 'no such tenant'`)
+	require.NoError(t, err)
+	require.Regexp(t, `declared failing next try in .* no such tenant`, f.text("schedules"))
 
 	require.Contains(t, f.post("limit", "back=limits&scope=task&name=mail&concurrency=3&rate=10&per=1M"), "mail task 1 of 3 10 in 1m")
 	require.Contains(t, f.post("limit?scope=task&name=mail", "back=limits&remove"), "Nothing is limited")

@@ -17,6 +17,29 @@ returns void language sql security definer set search_path from current as $$
 $$;
 call pin_plans('declare_tasks');
 
+-- The live workers that started after a given one. Their declarations outrank its own.
+create or replace function newer_workers(worker_id text) returns setof worker language sql stable as $$
+  select w.* from worker w
+  where w.expires_at > now() and (w.started_at, w.id) > (select own.started_at, own.id from worker own where own.id = worker_id)
+$$;
+
+-- Restores a worker's declarations of those tasks for which it is the newest. Its plan isn't pinned:
+-- reading the whole table once costs less than a probe for each of many tasks.
+create or replace function redeclare_tasks(worker_id text, names text[], max_attempts integer[], keeps interval[])
+returns void language sql security definer set search_path from current as $$
+  with differing as materialized (
+    select u.* from unnest(names, max_attempts, keeps) u (name, max_attempts, keep)
+    except
+    select t.name, t.max_attempts, t.keep from task t
+  )
+  update task t set max_attempts = d.max_attempts, keep = d.keep
+  from differing d, lateral (
+    select l.ctid from task l
+    where l.name = d.name and not exists (select from newer_workers(worker_id) w where d.name = any (w.tasks))
+    for no key update skip locked) l
+  where t.ctid = l.ctid
+$$;
+
 create or replace function unregister_worker(worker_id text)
 returns void language sql security definer set search_path from current as $$
   delete from worker w where w.id = worker_id

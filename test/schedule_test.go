@@ -83,16 +83,6 @@ func TestScheduleCatchesUpAsBackfillSays(t *testing.T) {
 	}
 }
 
-func TestScheduleBackfillIsBounded(t *testing.T) {
-	t.Parallel()
-	f := newFixture(t)
-	f.setSchedule(pgwork.Schedule{Name: "s", Cron: "@daily", Backfill: 10 * scheduleYear, Spec: taskA.With(0)})
-	f.missTicks(5)
-	ticks := f.ticksMade()
-	require.Len(t, ticks, 1000)
-	require.WithinDuration(t, time.Now(), ticks[999], 25*time.Hour)
-}
-
 func TestScheduleFollowsItsZoneThroughClockChanges(t *testing.T) {
 	t.Parallel()
 	losAngeles, err := time.LoadLocation("America/Los_Angeles")
@@ -136,7 +126,7 @@ func TestScheduleFollowsTheNewestDeclaration(t *testing.T) {
 	f := newFixture(t)
 	handler, ran := recording(taskA)
 	f.start(declaring(yearly("s", taskA.With(1))), handler).listening()
-	f.start(declaring(pgwork.Schedule{Name: "s", Cron: "@every 1s", Spec: taskA.With(2)}), handler).listening().stop()
+	f.start(declaring(pgwork.Schedule{Name: "s", Cron: "@every 1s", Spec: taskA.With(2)}), handler).listening()
 	for range 2 {
 		require.Equal(t, 2, receive(t, ran).Payload)
 	}

@@ -113,6 +113,9 @@ func schedulesCommand() *cli.Command {
 			} else if s.Declared {
 				firedBy = "workers that declare it"
 			}
+			if s.Failures > 0 {
+				firedBy += fmt.Sprintf("; failed %s, next try %s: %s", plural(s.Failures, "time"), timestamp(*s.RetryAt), errorSummary(s.LastError))
+			}
 			return []string{s.Name, s.Cron, s.Zone, s.Task, timestamp(s.NextAt), firedBy}
 		},
 	}, func(ctx context.Context, c *admin.Client) iter.Seq2[admin.Schedule, error] {

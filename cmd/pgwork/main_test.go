@@ -177,6 +177,9 @@ func TestPausesLimitsAndLists(t *testing.T) {
 	mail := pgwork.Task[struct{}]{Name: "mail"}
 	require.NoError(t, s.q.SetSchedule(t.Context(), s.q.Pool(), pgwork.Schedule{Name: "annual", Cron: "@yearly", Spec: mail.With(struct{}{})}))
 	assert.Regexp(t, `\nannual +@yearly +UTC +mail .* no live worker\n`, s.ok("schedules"))
+	_, err := s.q.Pool().Exec(t.Context(), `update pgwork.schedule set failures = 2, error = 'no such tenant'`)
+	require.NoError(t, err)
+	assert.Regexp(t, `failed 2 times, next try .*: no such tenant\n`, s.ok("schedules"))
 	s.pipe("{}\n{}", "add", "mail", "--lane", "l", "--file", "-")
 	var workers, lanes string
 	require.NoError(t, s.q.WorkUntilIdle(t.Context(), nil, mail.Handler(func(_ context.Context, job *pgwork.Job[struct{}]) error {

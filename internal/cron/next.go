@@ -2,9 +2,6 @@ package cron
 
 import "time"
 
-// MaxBackfill is the most ticks that one catch-up makes.
-const MaxBackfill = 1000
-
 // Next returns the first tick later than after, in UTC.
 //
 // A schedule that matches all 24 hours follows elapsed time: it fires in both passes of a
@@ -55,41 +52,36 @@ func (s *Schedule) nextFixed(after time.Time) time.Time {
 	return later(after, target.Add(-span.offset))
 }
 
-// Due returns the ticks to fire at now, oldest first, and the first tick after now.
-// The argument first is the earliest tick not yet fired. The ticks are those from first to
-// now that lie within backfill of now: the newest [MaxBackfill] at most, and the latest one
-// at least, however old. If first is still to come, there are none and it is next.
-func (s *Schedule) Due(first, now time.Time, backfill time.Duration) (ticks []time.Time, next time.Time) {
+// Due returns up to a page of the ticks to fire at now, oldest first, and the tick that follows them.
+// The argument first is the earliest tick not yet fired. The ticks to fire are those from first to
+// now that lie within backfill of now, and the latest one at least, however old. If first is still
+// to come, there are none and it is next.
+func (s *Schedule) Due(first, now time.Time, backfill time.Duration, page int) (ticks []time.Time, next time.Time) {
 	if first.After(now) {
 		return nil, first
 	}
-	oldest := later(first, now.Add(-max(backfill, 0)))
-	ticks = s.newest(MaxBackfill, oldest.Add(-time.Nanosecond), now)
-	if len(ticks) == 0 {
-		ticks = s.newest(1, first, now)
+	next = s.Next(later(first, now.Add(-max(backfill, 0))).Add(-time.Nanosecond))
+	if next.After(now) {
+		return []time.Time{s.latest(first.UTC(), now)}, next
 	}
-	if len(ticks) == 0 {
-		ticks = []time.Time{first.UTC()}
+	for ; len(ticks) < page && !next.After(now); next = s.Next(next) {
+		ticks = append(ticks, next)
 	}
-	return ticks, s.Next(now)
+	return ticks, next
 }
 
-// newest returns the last n ticks in (after, until], oldest first. It halves the interval,
-// so its cost follows n and not the number of ticks that it passes over.
-func (s *Schedule) newest(n int, after, until time.Time) []time.Time {
-	if n == 0 {
-		return nil
+// latest returns the last tick up to until, given an earlier one. It halves the interval, so its
+// cost doesn't follow the number of ticks that it passes over.
+func (s *Schedule) latest(tick, until time.Time) time.Time {
+	for !s.Next(tick).After(until) {
+		middle := tick.Add(until.Sub(tick) / 2)
+		if next := s.Next(middle); next.After(until) {
+			until = middle
+		} else {
+			tick = next
+		}
 	}
-	tick := s.Next(after)
-	if tick.After(until) {
-		return nil
-	}
-	if s.Next(tick).After(until) {
-		return []time.Time{tick}
-	}
-	middle := tick.Add(until.Sub(tick) / 2)
-	newer := s.newest(n, middle, until)
-	return append(s.newest(n-len(newer), after, middle), newer...)
+	return tick
 }
 
 func later(a, b time.Time) time.Time {

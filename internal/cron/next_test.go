@@ -182,14 +182,14 @@ func TestDueAfterThreeMissedTicks(t *testing.T) {
 		70 * time.Minute:   hours[1:3],
 		math.MaxInt64:      hours[:3],
 	} {
-		ticks, next := s.Due(hours[0], now, backfill)
+		ticks, next := s.Due(hours[0], now, backfill, 10)
 		assert.Equal(t, want, ticks, backfill)
 		assert.Equal(t, hours[3], next)
 	}
 
-	ticks, next := s.Due(hours[3], hours[3].Add(-1), time.Hour)
+	ticks, next := s.Due(hours[3], hours[3].Add(-1), time.Hour, 10)
 	assert.Empty(t, ticks, "just before a tick")
-	ticks, _ = s.Due(next, hours[3], 0)
+	ticks, _ = s.Due(next, hours[3], 0, 10)
 	assert.Equal(t, hours[3:], ticks, "the tick waits for whoever looks next")
 }
 
@@ -199,10 +199,8 @@ func TestDueAfterCenturies(t *testing.T) {
 	times := instants(t, "1700-01-01T00:00:00Z", "2025-06-01T00:00:00Z")
 	first, now := times[0], times[1]
 	for expr, period := range map[string]time.Duration{"@every 1s": time.Second, "* * * * *": time.Minute} {
-		ticks, next := parse(t, expr, "Europe/London").Due(first, now, math.MaxInt64)
-		require.Len(t, ticks, MaxBackfill)
-		assert.Equal(t, now.Add(-(MaxBackfill-1)*period), ticks[0])
-		assert.Equal(t, now, ticks[MaxBackfill-1])
+		ticks, next := parse(t, expr, "Europe/London").Due(first, now.Add(period/2), 0, 10)
+		assert.Equal(t, []time.Time{now}, ticks)
 		assert.Equal(t, now.Add(period), next)
 	}
 }
@@ -224,8 +222,14 @@ func TestDueAgreesWithWalkingTheTicks(t *testing.T) {
 					want = append(want, tick)
 				}
 			}
-			ticks, next := s.Due(first, now, backfill)
-			require.Equal(t, want[max(0, len(want)-MaxBackfill):], ticks, expr)
+			var ticks, page []time.Time
+			next := first
+			for !next.After(now) {
+				page, next = s.Due(next, now, backfill, 100)
+				require.LessOrEqual(t, len(page), 100)
+				ticks = append(ticks, page...)
+			}
+			require.Equal(t, want, ticks, expr)
 			require.Equal(t, tick, next, expr)
 		}
 	}
@@ -237,7 +241,7 @@ func BenchmarkDueAfterYears(b *testing.B) {
 		s := parse(b, expr, "Europe/London")
 		b.Run(expr, func(b *testing.B) {
 			for b.Loop() {
-				s.Due(now.AddDate(-10, 0, 0), now, math.MaxInt64)
+				s.Due(now.AddDate(-10, 0, 0), now, 0, 1)
 			}
 		})
 	}

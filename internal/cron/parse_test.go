@@ -71,7 +71,7 @@ func FuzzParse(f *testing.F) {
 		require.Equal(t, first, s.Next(first.Add(-time.Nanosecond)))
 
 		second := s.Next(first)
-		ticks, next := s.Due(first, second, second.Sub(first))
+		ticks, next := s.Due(first, second, second.Sub(first), 10)
 		require.Equal(t, []time.Time{first, second}, ticks)
 		require.True(t, next.After(second))
 	})

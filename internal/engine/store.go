@@ -37,7 +37,8 @@ type Store interface {
 	Renew(ctx context.Context, leases []int64, activity []Activity) ([]int64, error)
 	// Rescue frees the jobs of leases that expired before a time.
 	Rescue(ctx context.Context, expiredBefore time.Time) (Rescued, error)
-	// Sweep removes a page of what has expired, and reports whether more may be waiting.
+	// Sweep removes a page of what has expired, and reports whether more may be waiting. It also puts
+	// this worker's declarations in place of those of newer workers that are gone.
 	Sweep(ctx context.Context) (more bool, err error)
 	// Unregister records the last activity and removes the worker.
 	Unregister(ctx context.Context, activity []Activity) error

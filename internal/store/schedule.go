@@ -2,6 +2,7 @@ package store
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -26,10 +27,11 @@ type NewSchedule struct {
 	Next func(after time.Time) time.Time
 }
 
-func (s NewSchedule) args(declared bool, now time.Time) []arg {
+// args are those of a schedule whose first tick is the one after a given time.
+func (s NewSchedule) args(after time.Time) []arg {
 	return []arg{
-		{"name", s.Name}, {"declared", declared}, {"cron", s.Cron}, {"zone", s.Zone},
-		{"backfill" + fromMicroseconds, s.Backfill.Microseconds()}, {"next_at", s.Next(now)}, {"task", s.Job.Task},
+		{"name", s.Name}, {"cron", s.Cron}, {"zone", s.Zone},
+		{"backfill" + fromMicroseconds, s.Backfill.Microseconds()}, {"next_at", s.Next(after)}, {"task", s.Job.Task},
 		{"payload::text::json", s.Job.Payload}, {"options::text::jsonb", nullIfZero(s.Job.Options)}, {"stamp", s.Stamp},
 	}
 }
@@ -38,7 +40,7 @@ func (s NewSchedule) args(declared bool, now time.Time) []arg {
 func (c *Client) SetSchedule(ctx context.Context, db DB, s NewSchedule) error {
 	now, err := scalar[time.Time](ctx, c, db, `select pg_catalog.clock_timestamp()`)
 	if err == nil {
-		_, err = call[bool](ctx, c, db, "true", "set_schedule", s.args(false, now))
+		_, err = call[bool](ctx, c, db, "true", "set_schedule", append(s.args(now), arg{"declared", false}))
 	}
 	return err
 }
@@ -49,6 +51,7 @@ func (c *Client) RemoveSchedule(ctx context.Context, db DB, name string) (bool, 
 }
 
 // DueSchedules returns the time, and schedules that fell due since floor, up to a page and a number of bytes.
+// It leaves out any whose declaration has lapsed, and declares that again.
 func (w *Worker) DueSchedules(ctx context.Context, floor time.Time, page, maxBytes int) (due []Schedule, now time.Time, err error) {
 	var s Schedule
 	names, fields := columnsOf([]arg{
@@ -57,6 +60,7 @@ func (w *Worker) DueSchedules(ctx context.Context, floor time.Time, page, maxByt
 		{"payload::text", &s.Job.Payload}, {"coalesce(options::text, '')", &s.Job.Options}, {"stamp", &s.Stamp}, {"now", &now},
 	})
 	tx := w.begin()
+	tx.queue(noStatementTimeout)
 	tx.call(names, "due_schedules", []arg{
 		{"own_schedules", w.scheduleNames}, {"floor", floor}, {"page", page}, {"max_bytes", maxBytes},
 	}).Query(func(rows pgx.Rows) error {
@@ -66,8 +70,12 @@ func (w *Worker) DueSchedules(ctx context.Context, floor time.Time, page, maxByt
 		})
 		return err
 	})
-	err = tx.commit(ctx)
-	return due, now, err
+	lapsed := w.queueLapsed(tx)
+	if err := tx.commit(ctx); err != nil {
+		return nil, now, err
+	}
+	due = slices.DeleteFunc(due, func(s Schedule) bool { return lapsed[s.Name] != nil })
+	return due, now, w.redeclare(ctx, lapsed)
 }
 
 // Firing moves a schedule, as it was read, on to NextAt.
@@ -87,10 +95,31 @@ func (w *Worker) Fire(ctx context.Context, firings []Firing) (moved int, err err
 		}
 	}
 	tasks, payloads, options := jobColumns(jobs)
-	return result[int](ctx, w, "fire_schedules", []arg{
+	tx := w.begin()
+	tx.queue(noStatementTimeout)
+	tx.call("*", "fire_schedules", []arg{
 		{"names", column(firings, func(f Firing) string { return f.Name })},
 		{"revisions", column(firings, func(f Firing) int64 { return f.Revision })},
 		{"next_ats", column(firings, func(f Firing) time.Time { return f.NextAt })},
 		{"owners", owners}, {"tasks", tasks}, {"payloads", payloads}, {"options", options},
+	}).QueryRow(into(&moved))
+	if err := tx.commit(ctx); err != nil {
+		return 0, err
+	}
+	return moved, nil
+}
+
+// Misfire is a schedule, as it was read, and why it can't fire.
+type Misfire struct {
+	Schedule
+	Error string
+}
+
+// Postpone puts off the next try of those schedules that nobody has changed, and returns how many those were.
+func (w *Worker) Postpone(ctx context.Context, misfires []Misfire) (int, error) {
+	return result[int](ctx, w, "postpone_schedules", []arg{
+		{"names", column(misfires, func(m Misfire) string { return m.Name })},
+		{"revisions", column(misfires, func(m Misfire) int64 { return m.Revision })},
+		{"errors", column(misfires, func(m Misfire) string { return m.Error })},
 	})
 }

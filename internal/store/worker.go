@@ -63,11 +63,7 @@ func (w *Worker) Register(ctx context.Context) error {
 	var now time.Time
 	tx := w.begin()
 	w.queueHeartbeat(tx, nil)
-	tx.call("pg_catalog.clock_timestamp()", "declare_tasks", []arg{
-		{"names", w.taskNames},
-		{"max_attempts", column(w.Tasks, func(t Task) int { return t.MaxAttempts })},
-		{"keeps", column(w.Tasks, func(t Task) time.Duration { return t.Keep })},
-	}).QueryRow(into(&now))
+	tx.call("pg_catalog.clock_timestamp()", "declare_tasks", w.taskArgs()).QueryRow(into(&now))
 	err := tx.commit(ctx)
 	if HasCode(err, classLogin, codeNoDatabase) {
 		return &engine.FatalError{Err: fmt.Errorf("pgwork: check the connection settings: %w", err)}
@@ -79,7 +75,7 @@ func (w *Worker) Register(ctx context.Context) error {
 	tx = w.begin()
 	tx.queue(`set local lock_timeout = '1s'`)
 	for _, s := range w.Schedules {
-		tx.call("true", "set_schedule", s.args(true, now))
+		w.queueDeclaration(tx, s, 0, now)
 	}
 	return tx.commit(ctx)
 }
