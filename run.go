@@ -18,6 +18,7 @@ type runner struct {
 	Handler
 	queue *Queue
 	store *store.Worker
+	steps *engine.Steps
 }
 
 var errGoexit = errors.New("the handler called runtime.Goexit")

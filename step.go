@@ -3,6 +3,7 @@ package pgwork
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"time"
 
@@ -10,67 +11,67 @@ import (
 	"github.com/pgwork/pgwork/internal/store"
 )
 
-// Step runs fn and stores its result under a name, or returns the result that an earlier attempt
-// stored. Results travel as JSON and are removed with the job. A step that fails, or that a crash
-// interrupts, runs again.
+// Step runs fn and stores its result under a name, unless an earlier attempt has. Either way it returns
+// the stored result, decoded from JSON, so that every attempt sees the same value. Results are removed
+// with the job. A step that fails, or that a crash interrupts, runs again.
 func Step[T, R any](ctx context.Context, job *Job[T], name string, fn func(context.Context) (R, error)) (R, error) {
-	var result, zero R
-	a := &job.attempt
+	var zero R
 	if err := checkName("step name", name); err != nil {
 		return zero, err
-	} else if a.runner == nil {
-		return fn(ctx)
 	}
-	text, err := a.storedStep(ctx, name)
+	text, err := job.attempt.storedStep(ctx, name)
 	if err != nil {
 		return zero, err
 	}
 	if text == "" {
-		if result, err = fn(ctx); err != nil {
-			return result, err
+		fresh, err := fn(ctx)
+		if err != nil {
+			return fresh, err
 		}
-		if text, err = marshal("step's result", &result); err != nil {
+		if text, err = marshal("step's result", &fresh); err != nil {
 			return zero, err
 		}
-		return result, a.storeStep(ctx, name, text)
+		if text, err = job.attempt.storeStep(ctx, name, text); err != nil {
+			return zero, err
+		}
 	}
-	if err := json.Unmarshal([]byte(text), &result); err != nil {
+	var stored R
+	if err := json.Unmarshal([]byte(text), &stored); err != nil {
 		return zero, &decodeError{fmt.Sprintf("the stored result of step %q", name), err}
 	}
-	return result, nil
+	return stored, nil
 }
 
+// storedStep returns a step's result, or "" if it has none.
 func (a *attempt) storedStep(ctx context.Context, name string) (string, error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if a.steps == nil {
-		if err := retryThroughOutage(ctx, func(ctx context.Context) error {
-			steps, err := a.runner.store.Steps(ctx, a.claimed.ID)
-			if err == nil {
-				a.steps = steps
-			}
+	if a.steps == nil && a.runner != nil {
+		if err := retryThroughOutage(ctx, func(ctx context.Context) (err error) {
+			a.steps, err = a.runner.steps.Earlier(ctx, a.claimed)
 			return err
 		}); err != nil {
-			return "", err
+			return "", fmt.Errorf("reading the steps of job %d: %w", a.claimed.ID, err)
 		}
 	}
 	return a.steps[name], nil
 }
 
-func (a *attempt) storeStep(ctx context.Context, name, result string) error {
-	var stored bool
+// storeStep returns the result that stands under the name: this one, unless another came first.
+func (a *attempt) storeStep(ctx context.Context, name, result string) (stored string, err error) {
+	if a.runner == nil {
+		return result, nil
+	}
 	if err := retryThroughOutage(ctx, func(ctx context.Context) (err error) {
-		stored, err = a.runner.store.StoreStep(ctx, a.claimed, name, result)
+		stored, err = a.runner.steps.Write(ctx, engine.Step{Job: a.claimed, Name: name, Result: result})
 		return err
 	}); err != nil {
-		return err
-	} else if !stored {
-		return fmt.Errorf("job %d: %w", a.claimed.ID, ErrClaimLost)
+		return "", fmt.Errorf("storing step %q of job %d: %w", name, a.claimed.ID, err)
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.steps[name] = result
-	return nil
+	a.steps[name] = stored
+	return stored, nil
 }
 
 // retryThroughOutage repeats a call until it is answered or ctx ends. It calls at least once, and never cuts
@@ -80,7 +81,7 @@ func retryThroughOutage(ctx context.Context, call func(context.Context) error) e
 		bounded, cancel := context.WithTimeout(context.WithoutCancel(ctx), 10*time.Second)
 		err := call(bounded)
 		cancel()
-		if err == nil || store.NeedsRepair(err) || store.Refused(err) {
+		if err == nil || errors.Is(err, ErrClaimLost) || store.NeedsRepair(err) || store.Refused(err) {
 			return err
 		}
 		if !engine.Sleep(ctx, engine.RetryDelay(failures)) {

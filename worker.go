@@ -92,8 +92,9 @@ func (q *Queue) work(ctx context.Context, given *WorkOptions, handlers []Handler
 	if opts.OnStatus != nil {
 		cfg.OnStatus = func(s engine.Status) { opts.OnStatus(Status(s)) }
 	}
+	steps := &engine.Steps{Store: db}
 	for _, h := range handlers {
-		r := &runner{h, q, db}
+		r := &runner{h, q, db, steps}
 		cfg.Tasks = append(cfg.Tasks, &engine.Task{
 			Name: h.name, BatchSize: h.batchSize, Timeout: h.timeout,
 			Run: func(ctx context.Context, jobs []*engine.Job) { h.run(ctx, r, jobs) },

@@ -53,21 +53,46 @@ begin
 end $$;
 call pin_plans('complete');
 
-create or replace function stored_steps(of_job bigint) returns table (name text, result json)
-language sql stable security definer set search_path from current as $$
-  select s.name, s.result from step s where s.job_id = of_job
-$$;
-call pin_plans('stored_steps');
-
--- The lock on the lease keeps a rescue from overtaking the write.
-create or replace function store_step(of_job bigint, lease_id bigint, step_name text, step_result json)
-returns boolean language plpgsql security definer set search_path from current as $$
+-- Which of a lease's jobs have steps, or null if the lease is gone.
+create or replace function jobs_with_steps(lease_id bigint)
+returns bigint[] language plpgsql stable security definer set search_path from current as $$
 begin
-  perform from lease l where l.id = lease_id and not l.revoked for key share;
-  if not found or not exists (select from job j where j.id = of_job and j.lease = lease_id) then
-    return false;
-  end if;
-  insert into step (job_id, name, result) values (of_job, step_name, step_result) on conflict do nothing;
-  return true;
+  return (select array(select u.id from unnest(l.job_ids) u (id), lateral (select from step s where s.job_id = u.id limit 1) s)
+          from lease l where l.id = lease_id);
 end $$;
-call pin_plans('store_step');
+call pin_plans('jobs_with_steps');
+
+-- A job with no steps gives one row of nulls, and a job that no longer has this lease gives none.
+create or replace function read_steps(of_job bigint, lease_id bigint) returns table (name text, result json)
+language plpgsql stable security definer set search_path from current as $$
+begin
+  return query
+  select s.name::text, s.result from job j left join step s on s.job_id = of_job where j.id = of_job and j.lease = lease_id;
+end $$;
+call pin_plans('read_steps');
+
+-- Stores steps, and returns the numbers of those that it stored, from 1. It passes over one whose job
+-- no longer has its lease, or whose name has a result. Locking the leases keeps a rescue from
+-- overtaking the write.
+create or replace function store_steps(ids bigint[], leases bigint[], names text[], results json[])
+returns bigint[] language plpgsql security definer set search_path from current as $$
+declare
+  live bigint[] := array(select l.id from lease l where l.id = any (leases) and not l.revoked order by l.id for key share);
+  stored bigint[];
+begin
+  with wanted as (
+    select distinct on (1, 2) u.id, u.name collate "C", u.result, u.n
+    from (select unnest(ids), unnest(leases), unnest(names), unnest(results), generate_series(1, cardinality(ids)))
+         u (id, lease, name, result, n),
+         lateral (select from job j where j.id = u.id and j.lease = u.lease offset 0) j
+    where u.lease = any (live)
+    order by 1, 2, u.n
+  ), added as (
+    insert into step (job_id, name, result) select w.id, w.name, w.result from wanted w
+    on conflict do nothing
+    returning job_id, name::text
+  )
+  select array_agg(w.n) into stored from wanted w where ((w.id, w.name) in (table added)) is true;
+  return stored;
+end $$;
+call pin_plans('store_steps');

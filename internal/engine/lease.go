@@ -16,6 +16,8 @@ type lease struct {
 	lost     bool
 	jobs     int // claimed, and not yet settled
 	settling int // of those, in the settler's batch
+
+	steps leaseSteps // guards itself
 }
 
 func (l *lease) alive(now time.Time) bool { return !l.lost && now.Before(l.deadline) }

@@ -33,7 +33,7 @@ var Mutants = []Mutant{
 	{"limit-off-by-one", "concurrency", 0, "allowances", `r.concurrency - `, `r.concurrency + 1 - `},
 	{"rate-window-short", "rate", 0, "rate_window", `per \+ least`, `per * 0.5 - least`},
 	{"first-parent-frees", "parents", 0, "free_children", `not exists \(select from edge e where e.child = j.id offset 0\)`, `true`},
-	{"steps-not-read", "steps", 0, "stored_steps", `s.job_id = of_job`, `false`},
+	{"steps-not-read", "steps", 0, "read_steps", `s.job_id = of_job`, `false`},
 	{"tick-fired-twice", "ticks", 20, "fire_schedules", ` and l.revision = u.revision`, ``},
 	{"then-enqueued-twice", "phantom", 0, "complete", `if cardinality\(then_tasks\) > 0 then`,
 		`if cardinality(then_tasks) > 0 then perform enqueue(then_tasks, then_payloads, then_options);`},
