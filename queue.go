@@ -90,13 +90,15 @@ func (q *Queue) EnqueueMany(ctx context.Context, db DB, jobs []Spec) ([]Receipt,
 		return nil, err
 	}
 	receipts, err := q.wrapEnqueue(ctx, jobs, func(ctx context.Context, jobs []Spec) ([]Receipt, error) {
-		rows, err := newJobs(jobs)
+		rows, err := newJobs(withoutRaising(jobs))
 		if err != nil {
 			return nil, err
 		}
 		ids, existing, err := q.client.Enqueue(ctx, db, rows)
 		if err != nil {
 			return nil, err
+		} else if len(ids) == 1 && ids[0] < 0 {
+			return nil, invalid("parent %d was never enqueued, or its transaction has yet to commit", -ids[0])
 		}
 		receipts := make([]Receipt, len(ids))
 		for i, id := range ids {
@@ -108,6 +110,16 @@ func (q *Queue) EnqueueMany(ctx context.Context, db DB, jobs []Spec) ([]Receipt,
 		return nil, fmt.Errorf("pgwork: middleware returned %d receipts for %d jobs", len(receipts), len(jobs))
 	}
 	return receipts, err
+}
+
+// withoutRaising asks the database to report a bad parent in its result, since an error would abort
+// the caller's transaction.
+func withoutRaising(jobs []Spec) []Spec {
+	if i := slices.IndexFunc(jobs, Spec.hasParents); i >= 0 {
+		jobs = slices.Clone(jobs)
+		jobs[i] = jobs[i].with(func(o *options) { o.NoRaise = true })
+	}
+	return jobs
 }
 
 // newJobs checks specs and encodes them for the store.

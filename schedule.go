@@ -77,7 +77,7 @@ func (s Schedule) encode() (store.NewSchedule, error) {
 	switch o := s.Spec.options; {
 	case s.Backfill < 0:
 		return refuse("Backfill", "it is negative")
-	case o != nil && (!o.At.IsZero() || len(o.Parents) > 0):
+	case o != nil && !o.At.IsZero() || s.Spec.hasParents():
 		return refuse("Spec", "it can't have an At or parents")
 	case s.StampPayload && (s.Spec.payload[0] != '{' || len(s.Spec.payload) > bounds.MaxPayloadBytes-100):
 		return refuse("StampPayload", "the payload must be an object, with room for the stamp")

@@ -15,7 +15,8 @@ import (
 )
 
 // Spec is a job to be enqueued, made by [Task.With]. It is a value: each method returns a changed
-// copy, and the last call wins. What is wrong with a Spec is reported when it is enqueued.
+// copy. Parents and metadata add up, and otherwise the last call wins. What is wrong with a Spec is
+// reported when it is enqueued.
 type Spec struct {
 	task    string
 	payload string
@@ -23,7 +24,7 @@ type Spec struct {
 	options *options // nil for none; never changed once set
 }
 
-// options is read by requested_jobs in schema.sql. Schedules store it, so its names are for good.
+// options is read by requested_jobs in sql/enqueue.sql. Schedules store it, so its names are for good.
 type options struct {
 	At          time.Time         `json:"at,omitzero"`
 	Delay       float64           `json:"delay,omitempty"`
@@ -37,34 +38,59 @@ type options struct {
 	For         *float64          `json:"for,omitempty"`
 	Parents     map[int64]string  `json:"parents,omitempty"`
 	Tick        time.Time         `json:"tick,omitzero"`
+	NoRaise     bool              `json:"no_raise,omitempty"`
 
-	newMeta *metaEntry // what Spec.Meta has added, newest first; withMeta merges it into Meta
+	// merged moves these into Meta and Parents.
+	newMeta    *list[metaEntry]
+	newParents *list[parentSet]
 }
 
-// A metaEntry is a node of an immutable list, which lets the copies of a Spec share their metadata.
-// Copying a map or a slice in each call to [Spec.Meta] is quadratic: building and encoding a job then
-// takes a fifth longer with 5 or 10 entries, and about 100 times as long with 10,000, which the limit allows.
-type metaEntry struct {
-	key, value string
-	earlier    *metaEntry
+// A list is immutable, which lets the copies of a Spec share it. Copying a map or a slice in each call
+// to [Spec.Meta] or [Spec.After] is quadratic: building and encoding a job then takes a fifth longer
+// with 5 or 10 entries, and about 100 times as long with 10,000, which the limits allow.
+type list[T any] struct {
+	newest  T
+	earlier *list[T]
 }
 
-// withMeta returns the options with all their metadata in Meta.
-func (o *options) withMeta() *options {
-	if o.newMeta == nil {
-		return o
+type metaEntry struct{ key, value string }
+
+type parentSet struct {
+	kind string
+	ids  []int64
+}
+
+// The kinds of parent.
+const (
+	mustSucceed = "after"
+	mustFinish  = "after_finished"
+)
+
+// merged returns the options with all their metadata in Meta, and all their parents in Parents.
+func (o options) merged() *options {
+	if o.newMeta != nil {
+		var entries []metaEntry
+		for l := o.newMeta; l != nil; l = l.earlier {
+			entries = append(entries, l.newest)
+		}
+		stored := o.Meta
+		o.Meta = map[string]string{}
+		maps.Copy(o.Meta, stored)
+		for _, e := range slices.Backward(entries) {
+			o.Meta[e.key] = e.value
+		}
 	}
-	var entries []*metaEntry
-	for e := o.newMeta; e != nil; e = e.earlier {
-		entries = append(entries, e)
+	if o.newParents != nil {
+		o.Parents = make(map[int64]string, len(o.newParents.newest.ids))
+		for l := o.newParents; l != nil; l = l.earlier {
+			for _, id := range l.newest.ids {
+				if o.Parents[id] != mustSucceed {
+					o.Parents[id] = l.newest.kind
+				}
+			}
+		}
 	}
-	merged := *o
-	merged.Meta = map[string]string{}
-	maps.Copy(merged.Meta, o.Meta)
-	for _, e := range slices.Backward(entries) {
-		merged.Meta[e.key] = e.value
-	}
-	return &merged
+	return &o
 }
 
 func (s Spec) with(change func(*options)) Spec {
@@ -101,7 +127,7 @@ func (s Spec) MaxAttempts(n int) Spec { return s.with(func(o *options) { o.MaxAt
 
 // Meta attaches a string to the job, for middleware and for finding it. All of them may take 64 KiB.
 func (s Spec) Meta(key, value string) Spec {
-	return s.with(func(o *options) { o.newMeta = &metaEntry{key, value, o.newMeta} })
+	return s.with(func(o *options) { o.newMeta = &list[metaEntry]{metaEntry{key, value}, o.newMeta} })
 }
 
 func (s Spec) keyed(key, mode string, window *float64) Spec {
@@ -132,35 +158,30 @@ func (s Spec) Lane(name string) Spec { return s.with(func(o *options) { o.Lane =
 // [Queue.LimitGroup] can limit them.
 func (s Spec) Group(name string) Spec { return s.with(func(o *options) { o.Group = &name }) }
 
-// After blocks the job until all of these have succeeded. A job that doesn't exist counts as
-// succeeded, so each must be committed already or enqueued in the same transaction.
-func (s Spec) After(ids ...int64) Spec { return s.waitingFor("after", ids) }
+// After blocks the job until all of these have succeeded, beside any parents that it has already.
+// Each must be committed, or enqueued in the same transaction, or the job is refused. One that is gone
+// counts as succeeded.
+func (s Spec) After(ids ...int64) Spec { return s.waitingFor(mustSucceed, ids) }
 
 // AfterFinished is like [Spec.After], but a parent may also be dead or canceled. [JobInfo] says how
-// many were.
-func (s Spec) AfterFinished(ids ...int64) Spec { return s.waitingFor("after_finished", ids) }
+// many were. A parent that is given to both must succeed.
+func (s Spec) AfterFinished(ids ...int64) Spec { return s.waitingFor(mustFinish, ids) }
 
 func (s Spec) waitingFor(kind string, ids []int64) Spec {
-	return s.with(func(o *options) {
-		parents := make(map[int64]string, len(ids))
-		for id, k := range o.Parents {
-			if k != kind {
-				parents[id] = k
-			}
-		}
-		for _, id := range ids {
-			parents[id] = kind
-		}
-		o.Parents = parents
-	})
+	if len(ids) == 0 {
+		return s
+	}
+	return s.with(func(o *options) { o.newParents = &list[parentSet]{parentSet{kind, slices.Clone(ids)}, o.newParents} })
 }
+
+func (s Spec) hasParents() bool { return s.options != nil && s.options.newParents != nil }
 
 func (s Spec) encode() (engine.NewJob, error) {
 	job := engine.NewJob{Task: s.task, Payload: s.payload}
 	if err := cmp.Or(checkName("task name", s.task), s.err); err != nil || s.options == nil {
 		return job, err
 	}
-	o := s.options.withMeta()
+	o := s.options.merged()
 	if err := o.check(); err != nil {
 		return job, err
 	}

@@ -54,7 +54,8 @@ begin
 end $$;
 
 -- The way in: Go's Enqueue, add_job, Then and schedules all come here. "options" is null when
--- no job has any, and "existing" when no job has a key.
+-- no job has any, and "existing" when no job has a key. A bad parent is an error, unless a job has
+-- the option no_raise: then nothing is stored, and "ids" holds only that parent's id, negated.
 create or replace function enqueue(
   tasks text[], payloads json[], options jsonb[], out ids bigint[], out existing boolean[])
 language plpgsql security definer set search_path from current set plan_cache_mode = force_generic_plan as $$
@@ -66,9 +67,18 @@ declare
   has_parents boolean;
   lanes text[];
   parents bigint[];
+  bad_parent bigint;
   first_new bigint;
 begin
-  select array_agg(nextval('job_id')), bool_or(u.o ? 'key') into places, keyed from (select unnest(options), unnest(tasks)) u (o);
+  select array_agg(nextval('job_id')), bool_or(u.o ? 'key'), bool_or(u.o ? 'parents') into places, keyed, has_parents
+  from (select unnest(options), unnest(tasks)) u (o);
+  if has_parents then
+    bad_parent := check_parents(places, options);
+    if bad_parent is not null then
+      ids := array[-bad_parent];
+      return;
+    end if;
+  end if;
   ids := places;
   if keyed and current_setting('transaction_isolation') = 'read committed' then
     select * into ids, places, tasks, payloads, options, existing, replacing

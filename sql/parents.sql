@@ -1,5 +1,67 @@
 -- Jobs that wait for other jobs.
 
+-- Whether no other transaction is writing a job with one of these ids. No query can see such a row,
+-- but an insert of the same id waits for it. So this inserts, briefly waits, and rolls back. The
+-- advisory lock, which goes with the rollback, keeps callers from mistaking each other for such a writer.
+-- A false answer may also come from an unrelated wait, and null from a row that is newer than the snapshot.
+create or replace function nobody_writes(ids bigint[]) returns boolean language plpgsql set lock_timeout = 0 as $$
+begin
+  perform pg_advisory_xact_lock(hashtext(current_schema()), hashtext('nobody_writes'));
+  set local lock_timeout = '5ms';
+  insert into job (id, due_at, created_at, state, size, task, payload)
+  select unnest(ids), 'infinity', 'infinity', 'canceled', 0, '', '{}' on conflict do nothing;
+  raise sqlstate 'PW001';
+exception
+  when sqlstate 'PW001' then return true;
+  when lock_not_available then return false;
+  when serialization_failure then return null;
+end $$;
+
+-- Returns one of these jobs that another transaction has enqueued and not yet committed, if there is any.
+create or replace function uncommitted_job(ids bigint[]) returns bigint language plpgsql as $$
+declare
+  half integer := cardinality(ids) / 2;
+  patience interval := least(nullif(current_setting('lock_timeout')::interval, '0'), '250 milliseconds');
+  give_up_at timestamptz;
+begin
+  if half > 0 then
+    return case when half > 500 or nobody_writes(ids) is not true
+      then coalesce(uncommitted_job(ids[:half]), uncommitted_job(ids[half + 1:])) end;
+  end if;
+  while cardinality(ids) = 1 and nobody_writes(ids) is false and not exists (select from job j where j.id = ids[1]) loop
+    if clock_timestamp() > give_up_at then
+      return ids[1];
+    end if;
+    give_up_at := coalesce(give_up_at, clock_timestamp() + patience);
+  end loop;
+  return null;
+end $$;
+
+-- Refuses new jobs that name a parent which was never enqueued, or is in another open transaction.
+-- Either would pass for one that has succeeded. See enqueue for no_raise.
+create or replace function check_parents(ids bigint[], options jsonb[]) returns bigint language plpgsql as $$
+declare
+  parents bigint[];
+  unissued bigint;
+  bad bigint;
+begin
+  select array_agg(distinct p.id), min(p.id) filter (where p.id >= p.child) into parents, unissued
+  from (select u.id, jsonb_object_keys(u.o -> 'parents')::bigint from (select unnest(ids), unnest(options)) u (id, o)) p (child, id);
+  -- Under SERIALIZABLE this read would conflict with every transaction that enqueues.
+  if unissued is null and current_setting('transaction_isolation') <> 'serializable' then
+    parents := array(select p.id from unnest(parents) p (id) where not exists (select from job j where j.id = p.id offset 0));
+  end if;
+  bad := coalesce(unissued, case when cardinality(parents) > 0 then uncommitted_job(parents) end);
+  if bad is null or exists (select from unnest(options) o where o ? 'no_raise') then
+    return bad;
+  elsif unissued is not null then
+    raise invalid_parameter_value using message = format('pgwork: parent %s was never enqueued', bad);
+  end if;
+  -- A worker takes this code as a reason to come back.
+  raise lock_not_available using message = format('pgwork: the transaction of parent %s has yet to commit', bad);
+end $$;
+call pin_plans('check_parents');
+
 -- A parent that is gone counts as succeeded, so one that hasn't must stay while a job waits for it.
 create or replace function blocks_a_job(job_id bigint) returns boolean language sql stable as $$
   select exists (

@@ -214,6 +214,8 @@ func BenchmarkLargestCalls(b *testing.B) {
 				q, err := pgwork.New(pgtest.Pool(b, pgtest.Database(b)), nil)
 				require.NoError(b, err)
 				require.NoError(b, q.Migrate(b.Context()))
+				_, err = q.Pool().Exec(b.Context(), `select setval('pgwork.job_id', 1::bigint << 41)`) // past the parents
+				require.NoError(b, err)
 				_, err = q.EnqueueMany(b.Context(), q.Pool(), c.build(c.limit+1))
 				require.ErrorIs(b, err, pgwork.ErrInvalid)
 				jobs := c.build(n)

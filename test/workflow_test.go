@@ -93,8 +93,9 @@ func TestAfterFinishedCountsHowParentsEnded(t *testing.T) {
 		parents = append(parents, f.add(keptTask.With(0)))
 		f.nextRun(runs, 0).finish(err)
 	}
-	const neverExisted = 1 << 40
-	child := f.add(keptTask.With(1).AfterFinished(parents...).After(neverExisted))
+	gone := f.add(taskA.With(0))
+	require.True(t, f.erase(gone))
+	child := f.add(keptTask.With(1).AfterFinished(parents...).After(gone))
 	f.awaitState(parents[3], pgwork.StateScheduled)
 	f.requireBlocked(child)
 	require.NoError(t, f.Cancel(f.ctx, f.pool, parents[3]))
