@@ -81,13 +81,10 @@ func (l *listener) session(ctx context.Context) (heard bool, err error) {
 	l.engine.SetListening(true)
 	for {
 		topic, silent, err := next(ctx, conn, listenSilence)
-		switch {
-		case silent:
+		if silent {
 			err = l.exec(ctx, conn, "-- ping")
-		case err == nil && topic == "":
-			l.engine.Wake()
-		case err == nil && topic == "control":
-			l.engine.Control()
+		} else if err == nil {
+			l.engine.Notify(topic)
 		}
 		if err != nil {
 			return true, err

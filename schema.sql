@@ -11,6 +11,7 @@
 --   outcome    what a worker reports of a run; to settle is to store outcomes
 --   verdict    an ending that was decided while the job was claimed, and overrules the outcome
 --   stream     the ready jobs of one task, priority and group, oldest first
+--   turn       a group's place in line, which is put off while a limit or a hold keeps it from running
 --   marker     a note that some lanes, parents or keys need checking
 --   edge       a child's wait for one parent
 --   successor  a job that waits for an earlier one with the same key
@@ -34,8 +35,8 @@
 --   dead, canceled        ready, blocked              an operator retries it         retry_jobs
 --   any but claimed       (deleted)                   an operator, or its Keep ends  delete_jobs, sweep_jobs
 --
--- LOCK ORDER. Whoever waits for rows takes them in this order:
---   1. job_key, by key and task    2. job, by id    3. lease, by id
+-- LOCK ORDER. Whoever waits for locks takes them in this order:
+--   1. job_key, by key and task    2. job, by id    3. limits, in lock_limits    4. lease, by id
 -- Going against it takes SKIP LOCKED or a lock_timeout. An edge changes only under its child's lock.
 -- The one exception is complete, which runs in the application's transaction: it locks its own job,
 -- and then the keys of the jobs that follow it.
@@ -49,6 +50,7 @@
 --       - joins are lateral, and "offset 0" keeps a subquery from being merged into its parent,
 --         which would let the planner reorder the join;
 --       - "(x in (select ...)) is true" is a lookup in a hash table, and never a join;
+--       - "x || '' = y" keeps the planner from an index that starts with x;
 --       - writes go by "= any" or by ctid. A write by ctid misses a row that changed since the
 --         statement began, and such a row is treated as a locked one.
 --   * The last release's workers run on this schema. CONTRIBUTING.md says how to change it.
@@ -191,6 +193,49 @@ create table charge (
 );
 create index charge_expiry on charge (expires_at);
 
+-- A group's place in line, for one of its streams. See turns.sql.
+create table turn (
+  due_at      timestamptz, -- in the future while the group is held
+  id          bigint generated always as identity,
+  from_due_at timestamptz not null, -- with from_id, the position from which it covers the stream
+  from_id     bigint not null,
+  priority    integer,
+  task        text collate "C",
+  group_name  text collate "C" not null,
+  primary key (task, priority, due_at, id)
+);
+create index turn_of_group on turn (group_name, due_at);
+
+-- How many jobs of a task or group with a limit on concurrency are running. See usage.sql.
+create table usage (
+  changed_at timestamptz,
+  running    integer not null,
+  scope      text,
+  name       text collate "C",
+  primary key (scope, name, changed_at)
+);
+
+-- A rule that has changed, until a worker has brought usage and turns in line with it.
+create table limit_change (
+  id          bigint generated always as identity primary key,
+  groups      text collate "C", -- a name or a pattern; null for a task's rule
+  after_group text collate "C" not null default '' -- how far that has got
+);
+
+-- What a task or a group may start, as a claim reads it. A null is no limit.
+create type allowance as (
+  scope text, name text collate "C", free_slots integer, counted boolean,
+  free_starts integer, span interval, refills_at timestamptz, held_until timestamptz);
+
+-- When each of the checks in audit.sql next runs, and where it goes on.
+create table audit (
+  name       text primary key,
+  due_at     timestamptz not null default '-infinity',
+  task       text not null default '',
+  priority   integer not null default 0,
+  group_name text not null default ''
+);
+
 -- A paused task (until infinity) or a snoozed group.
 create table hold (
   scope text,
@@ -253,7 +298,7 @@ create table activity (
 alter table lease alter job_ids set storage external;
 alter table marker alter lanes set storage external, alter parents set storage external,
   alter keys set storage external, alter key_tasks set storage external;
-call vacuum_eagerly('job', 'lease', 'job_key', 'edge', 'marker', 'step', 'charge', 'hold');
+call vacuum_eagerly('job', 'lease', 'job_key', 'edge', 'marker', 'step', 'charge', 'hold', 'turn', 'usage');
 
 end $$;
 
@@ -261,17 +306,22 @@ end $$;
 \ir sql/view.sql
 \ir sql/wakeups.sql
 \ir sql/markers.sql
+\ir sql/turns.sql
 \ir sql/enqueue.sql
 \ir sql/parents.sql
 \ir sql/keys.sql
 \ir sql/lanes.sql
+\ir sql/rules.sql
+\ir sql/usage.sql
 \ir sql/limits.sql
+\ir sql/look.sql
 \ir sql/claim.sql
 \ir sql/running.sql
 \ir sql/settle.sql
 \ir sql/operator.sql
 \ir sql/workers.sql
 \ir sql/schedules.sql
+\ir sql/audit.sql
 \ir sql/upkeep.sql
 \ir sql/grants.sql
 \ir sql/install_end.sql

@@ -272,3 +272,12 @@ func TestAdvanceReachesARunningWorker(t *testing.T) {
 	stop()
 	require.NoError(t, <-done)
 }
+
+func TestRunLeavesTheOtherJobsOfItsGroupReady(t *testing.T) {
+	q := open(t)
+	var sent []string
+	enqueue(t, q, q.Pool(), send.With(email{To: "first"}).Group("g"))
+	q.Run(t, recording(&sent), send.With(email{To: "second"}).Group("g"))
+	q.Drain(t, recording(&sent))
+	require.Equal(t, []string{"second", "first"}, sent)
+}

@@ -87,7 +87,10 @@ func (q *Queue) hideOthers(t testing.TB, id int64) (restore func() error) {
 	check(t, "setting the other jobs aside", err)
 	return sync.OnceValue(func() error {
 		_, err := q.Pool().Exec(t.Context(), q.sql(`
-			update pgwork.job set task = substr(task, length($1) + 1) where starts_with(task, $1)`), prefix)
+			with restored as (update pgwork.job set task = substr(task, length($1) + 1) where starts_with(task, $1) returning *)
+			insert into pgwork.turn (task, priority, group_name, due_at, from_due_at, from_id) -- the worker may have dropped theirs
+			select task, priority, group_name, min(due_at), min(due_at), min(id) from restored
+			where state = 'ready' and group_name <> '' group by 1, 2, 3`), prefix)
 		return err
 	})
 }

@@ -19,6 +19,7 @@ func (q *Queue) Advance(t testing.TB, d time.Duration) {
 		         where finished_at is null and lease is null),
 		keys as (update pgwork.job_key set unique_until = unique_until - d from passed where unique_until is not null),
 		holds as (update pgwork.hold set until = until - d from passed where isfinite(until)),
+		turns as (update pgwork.turn set due_at = due_at - d, from_due_at = from_due_at - d from passed),
 		charges as (update pgwork.charge set charged_at = charged_at - d, expires_at = expires_at - d from passed)
 		select pgwork.notify('control')`), d.Microseconds())
 	check(t, "advancing time", err)

@@ -69,6 +69,8 @@ declare
   parents bigint[];
   bad_parent bigint;
   first_new bigint;
+  several_tasks boolean;
+  turns turn[];
 begin
   select array_agg(nextval('job_id')), bool_or(u.o ? 'key'), bool_or(u.o ? 'parents') into places, keyed, has_parents
   from (select unnest(options), unnest(tasks)) u (o);
@@ -102,16 +104,24 @@ begin
     perform replace_jobs(ids, places, replacing, payloads, options, now);
   end if;
 
-  -- One row is enough to fire the wake-up trigger.
+  -- One row is enough to wake its task's workers. For several tasks, a marker wakes all.
   first_new := ids[coalesce(array_position(existing, false), 1)];
-  insert into job (id, due_at, run_at, created_at, state, priority, size, rings, task, group_name, payload,
-                   lane, lane_place, key, max_attempts, meta, tick, parents, attempts, errors)
-  select r.id, greatest(r.run_at, now), case when options is not null then r.run_at end, now,
-         case when r.waits then 'blocked' else waiting_state(r.run_at, r.lane, null, now) end,
-         r.priority, octet_length(r.payload::text), r.id = first_new, r.task, r.group_name, r.payload,
-         r.lane, case when r.lane is not null and not r.waits and r.run_at <= now then r.place end,
-         r.key, r.max_attempts, r.meta, r.tick, r.parents, r.attempts, r.errors
-  from requested_jobs(ids, places, tasks, payloads, options, now) r;
+  with added as (
+    insert into job as j (id, due_at, run_at, created_at, state, priority, size, rings, task, group_name, payload,
+                     lane, lane_place, key, max_attempts, meta, tick, parents, attempts, errors)
+    select r.id, greatest(r.run_at, now), case when options is not null then r.run_at end, now,
+           case when r.waits then 'blocked' else waiting_state(r.run_at, r.lane, null, now) end,
+           r.priority, octet_length(r.payload::text), r.id = first_new, r.task, r.group_name, r.payload,
+           r.lane, case when r.lane is not null and not r.waits and r.run_at <= now then r.place end,
+           r.key, r.max_attempts, r.meta, r.tick, r.parents, r.attempts, r.errors
+    from requested_jobs(ids, places, tasks, payloads, options, now) r
+    returning j.task, turn_for(j) as turn
+  )
+  select min(c.task) <> max(c.task), array_agg(c.turn) filter (where c.turn is distinct from null)
+  into several_tasks, turns from added c;
+  if turns is not null then
+    perform add_turns(turns);
+  end if;
 
   select array_agg(distinct u.o ->> 'lane' collate "C") filter (where u.o ? 'lane'), bool_or(u.o ? 'parents')
   into lanes, has_parents from (select unnest(options)) u (o);
@@ -126,8 +136,8 @@ begin
     )
     select array_agg(distinct a.parent) into parents from added a;
   end if;
-  if lanes is not null or parents is not null then
-    perform add_markers(false, lanes, parents);
+  if lanes is not null or parents is not null or several_tasks then
+    perform add_markers(coalesce(several_tasks, false), lanes, parents);
   end if;
 end $$;
 

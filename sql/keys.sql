@@ -154,6 +154,7 @@ returns void language plpgsql security definer set search_path from current as $
 declare
   replaced bigint[];
   left_lanes text[];
+  turns turn[];
 begin
   with changed as (
     update job j
@@ -175,10 +176,12 @@ begin
       offset 0
     ) r
     where j.ctid = r.tid
-    returning j.id, r.old_lane
+    returning j.id, r.old_lane, turn_for(j) as turn
   )
-  select array_agg(c.id), array_agg(c.old_lane) filter (where c.old_lane is not null)
-  into replaced, left_lanes from changed c;
+  select array_agg(c.id), array_agg(c.old_lane) filter (where c.old_lane is not null),
+         array_agg(c.turn) filter (where c.turn is distinct from null)
+  into replaced, left_lanes, turns from changed c;
+  perform add_turns(turns);
   delete from step s where s.job_id = any (replaced);
   perform add_markers(true, lanes => left_lanes);
 end $$;

@@ -4,6 +4,9 @@
 -- Gives each idle lane to its first job. If that job is locked, the lane is looked at again: the
 -- second is never taken.
 create or replace function move_lanes(lanes text[], out moved integer, out again text[]) language plpgsql as $$
+declare
+  tasks text[];
+  turns turn[];
 begin
   with head as (
     select h.* from (select distinct unnest(lanes) collate "C") l (lane), lateral (
@@ -15,8 +18,10 @@ begin
     update job j set state = 'ready', lane_place = 0, due_at = clock_timestamp()
     where j.ctid = any (array(
       select l.ctid from job l where l.ctid = any (array(select h.tid from head h)) for no key update skip locked))
-    returning j.lane
+    returning j.lane, j.task, turn_for(j) as turn
   )
-  select (select count(*) from changed), array(select h.lane from head h except select c.lane from changed c)
-  into moved, again;
+  select count(*), array(select h.lane from head h except select c.lane from changed c),
+         array_agg(c.task), array_agg(c.turn) filter (where c.turn is distinct from null)
+  into moved, again, tasks, turns from changed c;
+  perform announce(tasks, turns);
 end $$;

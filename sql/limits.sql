@@ -1,149 +1,122 @@
--- Limits on concurrency and rate, and holds.
+-- What limits and holds let a claim take.
 
--- The rule for a task or group: its own, or for a group the longest pattern that matches.
-create or replace function rule_for(of_scope text, of_name text) returns setof limit_rule language sql stable as $$
-  (select * from limit_rule r where r.scope = of_scope and r.name = of_name)
-  union all
-  (select * from (select * from limit_rule r where right(r.name, 1) = '*' order by length(r.name) desc offset 0) r
-   where of_scope = 'group' and of_name <> '' and r.scope = 'group' and starts_with(of_name, left(r.name, -1)))
-  limit 1
-$$;
-
--- A little longer than asked, so that starts, which trail claims unevenly, keep the rate too.
-create or replace function rate_window(per interval) returns interval language sql immutable as $$
-  select per + least(per / 50, interval '50 milliseconds')
-$$;
-
--- For each of these tasks and groups that has a limit or a hold, by "scope:name": how many more jobs
--- it may start ("left") and, if none, the seconds until that changes ("wait"; null for when a job
--- ends). The limits stay locked until the commit. One that another claim has locked allows nothing for 2 ms.
-create or replace function allowances(tasks text[], groups text[]) returns jsonb language plpgsql as $$
+-- Says what each of these tasks and groups may start, leaving out those with no limit or hold. Their
+-- limits stay locked until the commit. If they can't be locked, "busy" says so and they may start nothing.
+create or replace function read_allowances(tasks text[], groups text[], out allowances allowance[], out busy boolean)
+language plpgsql as $$
 declare
-  ruled jsonb;
-  counted_tasks text[];
-  counted_groups text[];
-  running jsonb;
   now timestamptz := clock_timestamp();
+  lengths integer[];
+  changes bigint;
+  ruled record;
 begin
-  select jsonb_agg(jsonb_build_object(
-           'scope', s.scope, 'name', s.name, 'concurrency', r.concurrency, 'rate', r.rate, 'span', rate_window(r.per),
-           'wait', case when h.until is not null then extract(epoch from least(h.until, now + interval '1 day') - now)
-                        when not try_lock('limit' || (hashtext(s.name) & 31)) then 0.002 end)),
-         array_agg(s.name) filter (where r.concurrency is not null and s.scope = 'task'),
-         array_agg(s.name) filter (where r.concurrency is not null and s.scope = 'group')
-  into ruled, counted_tasks, counted_groups
-  from (select 'task', unnest(tasks) union select 'group', unnest(groups)) s (scope, name)
-  left join lateral rule_for(s.scope, s.name) r on true
-  left join lateral (select h.until from hold h where h.scope = s.scope and h.name = s.name and h.until > now
-                     order by h.until desc limit 1) h on true
-  where r.name is not null or h.until is not null;
-  if ruled is null then
-    return null;
-  end if;
+  loop
+    changes := pg_sequence_last_value('limit_change_id_seq');
+    lengths := pattern_lengths();
+    select array_agg(s.scope) as scopes, array_agg(s.name) as names, array_agg(r.concurrency) as concurrencies,
+           array_agg(r.rate) as rates, array_agg(rate_window(r.per)) as spans, array_agg(h.until) as holds,
+           array_agg(s.name) filter (where h.until is null) as to_lock, bool_or(r.concurrency is not null) as counted
+    into ruled
+    from (select 'task', unnest(tasks) collate "C" union select 'group', unnest(groups)) s (scope, name)
+    left join lateral matching_rule(s.scope, s.name, lengths) r on true
+    left join lateral (select h.until from hold h where h.scope = s.scope and h.name = s.name and h.until > now
+                       order by h.until desc limit 1) h on true
+    where r.name is not null or h.until is not null;
+    if ruled.names is null then
+      return;
+    end if;
+    busy := case when ruled.to_lock is null then false
+                 when ruled.counted and usage_is_stale() then not recount_usage(true)
+                 else not lock_limits(ruled.to_lock) end;
+    exit when busy or changes is not distinct from pg_sequence_last_value('limit_change_id_seq');
+  end loop;
 
-  -- Usage is read only now, under the locks. Counting leases leaves no counter to drift in a crash.
-  if counted_tasks is not null or counted_groups is not null then
-    select jsonb_object_agg(c.name, c.jobs) into running
-    from (
-      select n.name, count(*) as jobs
-      from lease l,
-           lateral (select j.task, j.group_name from job j where j.id = any (l.job_ids) and j.lease = l.id offset 0) j,
-           lateral (values ('task:' || j.task), ('group:' || j.group_name)) n (name)
-      where l.expires_at > now and (l.tasks && counted_tasks or l.groups && counted_groups)
-      group by 1
-    ) c;
-  end if;
-  return (
-    select jsonb_object_agg(r.scope || ':' || r.name, jsonb_build_object(
-      'left', case when r.wait is not null then 0 else greatest(0, least(
-                r.concurrency - coalesce((running -> (r.scope || ':' || r.name))::integer, 0),
-                r.rate - coalesce(used.jobs, 0))) end,
-      'wait', coalesce(r.wait, case when used.jobs >= r.rate then extract(epoch from used.since + r.span - now) end),
-      'span', r.span))
-    from jsonb_to_recordset(ruled) r (scope text, name text, concurrency integer, rate integer, span interval, wait float8)
-    left join lateral (
-      select c.charged_at as since,
-             (select z.total from charge z where z.scope = r.scope and z.name = r.name
-              order by z.charged_at desc limit 1) - c.total + c.jobs as jobs
-      from charge c
-      where r.rate is not null and c.scope = r.scope and c.name = r.name and c.charged_at > now - r.span
-      order by c.charged_at limit 1
-    ) used on true);
+  now := clock_timestamp();
+  select array_agg((
+    r.scope, r.name,
+    case when r.held_until is not null or busy then 0 else r.concurrency - coalesce(u.running, 0) end,
+    r.concurrency is not null, r.rate - coalesce(used.jobs, 0), r.span, used.since + r.span,
+    case when r.held_until is not null then least(r.held_until, now + interval '1 day')
+         when busy then now + interval '250 milliseconds' end)::allowance)
+  into allowances
+  from (select unnest(ruled.scopes), unnest(ruled.names), unnest(ruled.concurrencies), unnest(ruled.rates),
+               unnest(ruled.spans), unnest(ruled.holds)) r (scope, name, concurrency, rate, span, held_until)
+  left join lateral (select u.running from usage_of(r.scope, r.name) u where r.concurrency is not null offset 0) u on true
+  left join lateral (
+    select c.charged_at as since,
+           (select z.total from charge z where z.scope = r.scope and z.name = r.name
+            order by z.charged_at desc limit 1) - c.total + c.jobs as jobs
+    from charge c
+    where r.rate is not null and c.scope = r.scope and c.name = r.name and c.charged_at > now - r.span
+    order by c.charged_at limit 1
+  ) used on true;
 end $$;
-
-create or replace function governs(allowed jsonb, task text, group_name text) returns boolean language sql immutable as $$
-  select allowed ? ('task:' || task) or allowed ? ('group:' || group_name)
-$$;
 
 -- Cuts the quotas of limited picks to their allowances, and to "room" in all. "job_order" numbers the
 -- picks job by job. Granting in that order shares a limit by turns and by age, like everything else.
+-- It also returns, for each pick, the numbers of its task's and its group's allowances.
 create or replace function share_limits(
-  allowed jsonb, tasks text[], groups text[], inout quotas integer[], job_order integer[], room integer)
+  allowances allowance[], tasks text[], groups text[], inout quotas integer[], job_order integer[], room integer,
+  out of_task integer[], out of_group integer[])
 language plpgsql as $$
 declare
-  names text[] := array(select jsonb_object_keys(allowed));
-  remaining integer[] := array(select (allowed -> n -> 'left')::integer from unnest(names) n);
-  task_limit integer[];
-  group_limit integer[];
+  numbers jsonb;
+  remaining integer[];
   i integer;
+  t integer;
+  g integer;
 begin
-  for i in 1 .. cardinality(tasks) loop
-    task_limit[i] := array_position(names, 'task:' || tasks[i]);
-    group_limit[i] := array_position(names, 'group:' || groups[i]);
-    quotas[i] := case when coalesce(task_limit[i], group_limit[i]) is null then quotas[i] else 0 end;
-  end loop;
+  select jsonb_object_agg(a.scope || ':' || a.name, a.ordinality), array_agg(least(a.free_slots, a.free_starts))
+  into numbers, remaining from unnest(allowances) with ordinality a;
+  select array_agg(p.t), array_agg(p.g), array_agg(case when coalesce(p.t, p.g) is null then p.quota else 0 end)
+  into of_task, of_group, quotas
+  from (select (numbers -> ('task:' || unnest(tasks)))::integer, (numbers -> ('group:' || unnest(groups)))::integer,
+               unnest(quotas)) p (t, g, quota);
   foreach i in array job_order loop
     exit when room = 0;
-    continue when coalesce(least(remaining[task_limit[i]], remaining[group_limit[i]]), 0) = 0;
+    t := of_task[i];
+    g := of_group[i];
+    continue when coalesce(least(remaining[t], remaining[g]), 0) <= 0;
     quotas[i] := quotas[i] + 1;
     room := room - 1;
-    if task_limit[i] is not null then
-      remaining[task_limit[i]] := remaining[task_limit[i]] - 1;
+    if t is not null then
+      remaining[t] := remaining[t] - 1;
     end if;
-    if group_limit[i] is not null then
-      remaining[group_limit[i]] := remaining[group_limit[i]] - 1;
+    if g is not null then
+      remaining[g] := remaining[g] - 1;
     end if;
   end loop;
 end $$;
 
--- Records a lease's jobs against the rate limits among "allowed".
-create or replace function charge_lease(lease_id bigint, allowed jsonb) returns void language plpgsql as $$
+-- Counts and charges what each pick took. For each allowance that is now used up, it returns when to
+-- try again: infinity if that takes the end of a job.
+create or replace function spend_allowances(
+  allowances allowance[], of_task integer[], of_group integer[], taken integer[], claimed_at timestamptz)
+returns timestamptz[] language plpgsql as $$
+declare
+  jobs integer[] := array_fill(0, array[cardinality(allowances)]);
+  spent record;
 begin
-  insert into charge (scope, name, charged_at, jobs, total, expires_at)
-  select c.scope, c.name, greatest(clock_timestamp(), last.charged_at + interval '1 microsecond'),
-         c.jobs, coalesce(last.total, 0) + c.jobs, clock_timestamp() + c.span
-  from (
-    select n.scope, n.name, count(*) as jobs, (allowed -> (n.scope || ':' || n.name) ->> 'span')::interval as span
-    from job j, lateral (values ('task', j.task), ('group', j.group_name)) n (scope, name)
-    where j.id = any ((select l.job_ids from lease l where l.id = lease_id)::bigint[])
-    group by 1, 2
-  ) c
-  left join lateral (select z.total, z.charged_at from charge z where z.scope = c.scope and z.name = c.name
-                     order by z.charged_at desc limit 1) last on true
-  where c.span is not null;
-end $$;
-
-create or replace function set_limit(of_scope text, of_name text, concurrency integer, rate integer, per interval)
-returns void language plpgsql security definer set search_path from current as $$
-begin
-  if concurrency is null and rate is null then
-    delete from limit_rule r where r.scope = of_scope and r.name = of_name;
-  else
-    insert into limit_rule (scope, name, concurrency, rate, per) values (of_scope, of_name, concurrency, rate, per)
-    on conflict (scope, name) do update set concurrency = excluded.concurrency, rate = excluded.rate, per = excluded.per;
+  for i in 1 .. cardinality(taken) loop
+    if of_task[i] is not null then
+      jobs[of_task[i]] := jobs[of_task[i]] + taken[i];
+    end if;
+    if of_group[i] is not null then
+      jobs[of_group[i]] := jobs[of_group[i]] + taken[i];
+    end if;
+  end loop;
+  select array_agg((s.a).scope) as scopes, array_agg((s.a).name) as names,
+         array_agg(case when (s.a).counted then s.jobs else 0 end) as counts,
+         bool_or((s.a).counted and s.jobs > 0) as counted, bool_or((s.a).span is not null and s.jobs > 0) as charged,
+         array_agg(case when (s.a).held_until is not null then (s.a).held_until
+                        when s.jobs >= (s.a).free_starts then coalesce((s.a).refills_at, claimed_at + (s.a).span)
+                        when s.jobs >= (s.a).free_slots then 'infinity' end) as retry_ats
+  into spent from (select unnest(allowances), unnest(jobs)) s (a, jobs);
+  if spent.counted then
+    perform add_usage(spent.scopes, spent.names, spent.counts);
   end if;
-  perform notify('control');
-end $$;
-call pin_plans('set_limit');
-
-create or replace function set_paused(task text, paused boolean)
-returns void language plpgsql security definer set search_path from current as $$
-begin
-  if paused then
-    insert into hold (scope, name, until) values ('task', task, 'infinity') on conflict do nothing;
-  else
-    delete from hold h where h.scope = 'task' and h.name = task;
+  if spent.charged then
+    perform add_charges(allowances, jobs, claimed_at);
   end if;
-  perform notify('control');
+  return spent.retry_ats;
 end $$;
-call pin_plans('set_paused');

@@ -66,7 +66,6 @@ declare
   key_tasks text[];
   children record;
   heads record;
-  woken boolean := false;
 begin
   if not try_lock('advance') then
     return null;
@@ -87,20 +86,23 @@ begin
   if cardinality(parents) > 0 then
     children := free_children(parents);
     lanes := lanes || children.lanes;
-    woken := children.freed > 0;
     perform add_markers(false, parents => children.again, delay => retry);
   end if;
   if cardinality(lanes) > 0 then
     heads := move_lanes(lanes);
-    woken := woken or heads.moved > 0;
     perform add_markers(false, lanes => heads.again, delay => retry);
   end if;
   if cardinality(keys) > 0 then
     perform drop_keys(keys, key_tasks);
   end if;
-  if woken then
-    perform wake();
-  end if;
   return consumed;
 end $$;
 call pin_plans('advance');
+
+-- Does the same as advance, and also returns woken_task.
+create or replace function advance_and_tell(floor timestamptz, out markers integer, out woken text)
+language plpgsql security definer set search_path from current as $$
+begin
+  markers := advance(floor);
+  woken := woken_task();
+end $$;

@@ -135,6 +135,7 @@ declare
   revived bigint[];
   tids tid[];
   lanes text[];
+  turns turn[];
 begin
   perform lock_keys_of(ids);
   -- A key that has no unfinished job goes to the newest of those that are retried.
@@ -167,9 +168,11 @@ begin
                          where c.ctid = u.tid) is not null as waits
           from unnest(tids) u (tid) offset 0) t
     where j.ctid = t.tid
-    returning j.lane
+    returning j.lane, turn_for(j) as turn
   )
-  select array_agg(c.lane) filter (where c.lane is not null) into lanes from changed c;
+  select array_agg(c.lane) filter (where c.lane is not null), array_agg(c.turn) filter (where c.turn is distinct from null)
+  into lanes, turns from changed c;
+  perform add_turns(turns);
   perform add_markers(cardinality(tids) > 0, lanes);
   return cardinality(tids);
 end $$;

@@ -107,6 +107,8 @@ declare
   waiting bigint[]; -- parents whose own end will leave a marker
   present bigint[]; -- the others that exist
   replaced record;
+  tasks text[];
+  turns turn[];
 begin
   select array_agg(p.id) filter (where p.waits), array_agg(p.id) filter (where not p.waits) into waiting, present
   from (select j.id, num_nonnulls(j.lease, j.finished_at, j.key) = 0 as waits from job j where j.id = any (parent_ids)) p;
@@ -172,7 +174,10 @@ begin
         lane_place = case when j.lane is not null and j.run_at <= now then j.id end
     where j.id = any (children) and j.state::text = 'blocked' and j.lane_place is null
       and not exists (select from edge e where e.child = j.id offset 0)
-    returning j.lane
+    returning j.lane, j.task, turn_for(j) as turn
   )
-  select count(*), array_agg(c.lane) filter (where c.lane is not null) into freed, lanes from changed c;
+  select count(*), array_agg(c.lane) filter (where c.lane is not null), array_agg(c.task),
+         array_agg(c.turn) filter (where c.turn is distinct from null)
+  into freed, lanes, tasks, turns from changed c;
+  perform announce(tasks, turns);
 end $$;

@@ -5,7 +5,9 @@
 create or replace function crash_record(crashes integer) returns text language sql immutable as $$
   select case when crashes >= 7 then 'guilty'
               when crashes = 6 then 'last_chance'
-              when crashes >= 3 then 'suspect'
+              when crashes = 5 then 'prime_suspect'
+              when crashes = 4 then 'likely_suspect'
+              when crashes = 3 then 'suspect'
               when crashes > 0 then 'crashed' end
 $$;
 

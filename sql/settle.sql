@@ -26,13 +26,17 @@ $$;
 -- A job that runs again does so after its delay or, with none, from the place that it had.
 --
 -- "pending" are the jobs that were locked. It and the other lists number the outcomes from 1, since
--- a stale run and the current one may share an id.
+-- a stale run and the current one may share an id. "tasks" and "groups" are those of the released jobs,
+-- and beside them "unstarted" has the lease of each that was returned.
 create or replace function release_jobs(
   ids bigint[], leases bigint[], outcomes text[], delays interval[] default null, keeps interval[] default null,
   attempt_limits integer[] default null, messages text[] default null, results json[] default null,
-  out pending bigint[], out succeeded bigint[], out failed bigint[], out dead bigint[], out marked boolean, out requeued boolean)
+  out pending bigint[], out succeeded bigint[], out failed bigint[], out dead bigint[], out marked boolean,
+  out tasks text[], out groups text[], out unstarted bigint[])
 language plpgsql as $$
 declare
+  requeued text[];
+  turns turn[];
   now timestamptz := clock_timestamp();
   released bigint[];
   deleted bigint[];
@@ -40,13 +44,14 @@ declare
   keys text[];
   key_tasks text[];
   keyed_again bigint[];
+  snoozed record;
 begin
   with locked as (
     select u.*, j.*, k.kept_for, e.ending, e.ending in ('succeeded', 'dead', 'canceled', 'deleted') as ends,
            e.ending = 'deleted' or (e.ending = 'succeeded' and k.kept_for is null) as goes
     from unnest(ids, leases, outcomes, delays, keeps, attempt_limits, messages, results)
          with ordinality u (id, lease, outcome, delay, keep, attempt_limit, message, result, n),
-    lateral (select j.ctid as tid, j.verdict, j.removed, j.crashes, j.attempts, j.max_attempts, j.task, j.lane, j.key,
+    lateral (select j.ctid as tid, j.verdict, j.removed, j.crashes, j.attempts, j.max_attempts, j.task, j.group_name, j.lane, j.key,
                     j.result is not null as has_result
              from job j where j.id = u.id and j.lease = u.lease for update skip locked) j,
     lateral (select coalesce(nullif(u.keep, '0'), case when u.result is not null or j.has_result then interval '1 hour' end)) k (kept_for),
@@ -54,7 +59,7 @@ begin
                                j.attempts + 1 >= coalesce(j.max_attempts, u.attempt_limit), j.crashes) offset 0) e (ending)
   ), dropped as (
     delete from job j using locked l where j.ctid = l.tid and l.goes
-    returning l.*
+    returning l.*, null::turn as turn
   ), changed as (
     update job j
     set lease = null, verdict = null, removed = null,
@@ -77,15 +82,16 @@ begin
                    format('the worker crashed %s times in a row with this job, the last time running nothing else', j.crashes)))
                  else j.errors end
     from locked l where j.ctid = l.tid and not l.goes
-    returning l.*
+    returning l.*, turn_for(j)
   )
   select array_agg(r.id), array_agg(r.id) filter (where r.goes), array_agg(r.n) filter (where r.ending = 'succeeded'),
          array_agg(r.n) filter (where r.ending = 'failed'), array_agg(r.n) filter (where r.ending = 'dead'),
          array_agg(r.lane) filter (where r.ends and r.lane is not null),
          array_agg(r.key) filter (where r.ends and r.key is not null),
-         array_agg(r.task) filter (where r.ends and r.key is not null), coalesce(bool_or(not r.ends), false),
-         array_agg(r.id) filter (where not r.ends and r.key is not null)
-  into released, deleted, succeeded, failed, dead, lanes, keys, key_tasks, requeued, keyed_again
+         array_agg(r.task) filter (where r.ends and r.key is not null), array_agg(r.task) filter (where not r.ends),
+         array_agg(r.id) filter (where not r.ends and r.key is not null), array_agg(r.turn) filter (where r.turn is distinct from null),
+         array_agg(r.task), array_agg(r.group_name), array_agg(case when r.outcome = 'returned' then r.lease end)
+  into released, deleted, succeeded, failed, dead, lanes, keys, key_tasks, requeued, keyed_again, turns, tasks, groups, unstarted
   from (select * from dropped union all select * from changed) r;
 
   if cardinality(released) is distinct from cardinality(ids) then
@@ -96,14 +102,18 @@ begin
   if keyed_again is not null then
     perform supersede_all(keyed_again); -- before anyone can claim them again
   end if;
+  perform announce(requeued, turns);
   if 'group_snoozed' = any (outcomes) then
-    insert into hold (scope, name, until)
-    select 'group', j.group_name, now + max(u.delay)
-    from unnest(ids, outcomes, delays) u (id, outcome, delay),
-         lateral (select j.group_name from job j where j.id = u.id and j.group_name <> '' offset 0) j
-    where u.outcome = 'group_snoozed' and u.id = any (released)
-    group by j.group_name
-    on conflict do nothing;
+    for snoozed in
+      select j.group_name, now + max(u.delay) as until
+      from unnest(ids, outcomes, delays) u (id, outcome, delay),
+           lateral (select j.group_name from job j where j.id = u.id and j.group_name <> '' offset 0) j
+      where u.outcome = 'group_snoozed' and (u.id in (select unnest(released))) is true
+      group by j.group_name
+    loop
+      insert into hold (scope, name, until) values ('group', snoozed.group_name, snoozed.until) on conflict do nothing;
+      perform postpone_turns(snoozed.group_name, snoozed.until);
+    end loop;
     perform notify('control');
   end if;
   marked := clean_up_after(false, released, deleted, lanes, keys, key_tasks);
@@ -115,7 +125,9 @@ end $$;
 --
 -- It looks where the claims left the rows, which halves the cost of settling and makes a drain a
 -- tenth faster. An address is only a hint: the id and the lease must match too.
-create or replace function delete_succeeded(ids bigint[], leases bigint[], addresses tid[], out deleted integer, out marked boolean)
+create or replace function delete_succeeded(
+  ids bigint[], leases bigint[], addresses tid[], counted boolean,
+  out deleted integer, out marked boolean, out tasks text[], out groups text[])
 language plpgsql set lock_timeout = '10ms' as $$
 declare
   gone_ids bigint[];
@@ -127,11 +139,12 @@ begin
     delete from job j
     where j.ctid = any (addresses) and j.verdict is null and (j.xmax = j.xmin or j.xmax = 0)
       and ((j.id, j.lease) in (select unnest(ids), unnest(leases))) is true
-    returning j.id, j.lane, j.key, j.task
+    returning j.id, j.lane, j.key, j.task, j.group_name
   )
   select count(*), array_agg(g.id), array_agg(g.lane) filter (where g.lane is not null),
-         array_agg(g.key) filter (where g.key is not null), array_agg(g.task) filter (where g.key is not null)
-  into deleted, gone_ids, lanes, keys, key_tasks from gone g;
+         array_agg(g.key) filter (where g.key is not null), array_agg(g.task) filter (where g.key is not null),
+         array_agg(g.task) filter (where counted), array_agg(g.group_name) filter (where counted)
+  into deleted, gone_ids, lanes, keys, key_tasks, tasks, groups from gone g;
   marked := clean_up_after(false, gone_ids, gone_ids, lanes, keys, key_tasks);
 end $$;
 
@@ -148,24 +161,30 @@ end $$;
 
 -- Stores a worker's outcomes, which are as for release_jobs: plain successes come last, and have
 -- only an id, a lease and an address. Each of the "then" jobs is enqueued if the outcome with its owner's number
--- succeeds. "closing" are the leases that this empties. "new_work" says that jobs may have become ready.
+-- succeeds. "closing" are the leases that this empties. "task_names" and "group_names" are those of the jobs.
+-- "woken" is as for woken_task, and "marked" says that there may be upkeep to do.
 create or replace function settle_jobs(
   ids bigint[], leases bigint[], outcomes text[], delays interval[], keeps interval[], attempt_limits integer[],
   messages text[], results json[], addresses tid[],
   then_owners bigint[], then_tasks text[], then_payloads json[], then_options jsonb[], closing bigint[],
-  out pending bigint[], out failed bigint[], out dead bigint[], out new_work boolean)
+  task_names text[], group_names text[],
+  out pending bigint[], out failed bigint[], out dead bigint[], out woken text, out marked boolean)
 language plpgsql security definer set search_path from current as $$
 declare
   now timestamptz := clock_timestamp();
   described integer := coalesce(cardinality(outcomes), 0);
-  marked boolean := false;
+  counted boolean := exists (select from limit_rule) and is_counted(task_names, group_names);
+  tasks text[];
+  groups text[];
   plain record;
   released record;
 begin
-  new_work := false;
+  marked := false;
   if cardinality(ids) > described then
-    plain := delete_succeeded(ids[described + 1:], leases[described + 1:], addresses);
+    plain := delete_succeeded(ids[described + 1:], leases[described + 1:], addresses, counted);
     marked := plain.marked;
+    tasks := plain.tasks;
+    groups := plain.groups;
     if plain.deleted = cardinality(ids) - described then
       ids := ids[:described];
       leases := leases[:described];
@@ -178,20 +197,24 @@ begin
     failed := released.failed;
     dead := released.dead;
     marked := marked or released.marked;
-    new_work := released.requeued;
+    tasks := tasks || released.tasks;
+    groups := groups || released.groups;
     if cardinality(then_owners) > 0 then
       perform enqueue_owned(released.succeeded, then_owners, then_tasks, then_payloads, then_options);
-      new_work := true;
+      perform announce(then_tasks, null);
     end if;
   end if;
 
   if marked and advance(now) is null then
-    new_work := true; -- another worker is advancing, and may not see these markers
+    perform wake_workers(null); -- another worker is advancing, and may not see these markers
   end if;
-  if new_work then
-    perform wake();
+  if 'returned' = any (outcomes) then
+    perform refund_charges(released.unstarted, released.tasks, released.groups);
   end if;
-  new_work := new_work or marked;
+  if counted then
+    perform end_usage(tasks, groups);
+  end if;
+  woken := woken_task();
 
   if cardinality(closing) > 0 then
     delete from lease l where l.id = any (array(

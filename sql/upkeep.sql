@@ -8,6 +8,8 @@ declare
   now timestamptz := clock_timestamp();
   promoted integer;
   lanes text[];
+  woken text[];
+  turns turn[];
   page integer := greatest(100, 4000 / cardinality(tasks));
 begin
   with due as (
@@ -31,10 +33,13 @@ begin
     set state = waiting_state(now, j.lane, j.lane_place, now),
         lane_place = case when j.lane is not null then coalesce(j.lane_place, nextval('job_id')) end
     from due d where j.ctid = d.tid
-    returning j.lane
+    returning j.lane, j.task, turn_for(j) as turn
   )
-  select count(*), array_agg(c.lane) filter (where c.lane is not null) into promoted, lanes from changed c;
-  perform add_markers(promoted > 0, lanes);
+  select count(*), array_agg(c.lane) filter (where c.lane is not null), array_agg(c.task),
+         array_agg(c.turn) filter (where c.turn is distinct from null)
+  into promoted, lanes, woken, turns from changed c;
+  perform add_markers(false, lanes);
+  perform announce(woken, turns);
   return promoted;
 end $$;
 call pin_plans('promote');
@@ -48,17 +53,21 @@ declare
   expired record;
   r record;
   rescued integer := 0;
+  tasks text[];
+  groups text[];
 begin
   for expired in
     select l.id, l.job_ids, l.revoked from lease l where l.expires_at < expired_before
     limit 1000 for update skip locked
   loop
-    select cardinality(claimed.ids) as claimed, freed.pending into r
+    select cardinality(claimed.ids) as claimed, freed.pending, freed.tasks, freed.groups into r
     from (select array_agg(j.id) as ids, array_agg(j.lease) as leases, array_agg('crashed'::text) as outcomes,
                  array_agg(coalesce((select t.keep from task t where t.name = j.task), '0')) as keeps
           from job j where j.id = any (expired.job_ids) and j.lease = expired.id) claimed,
          release_jobs(claimed.ids, claimed.leases, claimed.outcomes, keeps => claimed.keeps) freed;
     rescued := rescued + coalesce(r.claimed, 0) - coalesce(cardinality(r.pending), 0);
+    tasks := tasks || r.tasks;
+    groups := groups || r.groups;
     if r.pending is null then
       delete from lease l where l.id = expired.id;
     elsif not expired.revoked then
@@ -66,7 +75,10 @@ begin
     end if;
     exit when rescued > 50000;
   end loop;
-  perform add_markers(rescued > 0);
+  if rescued > 0 then
+    perform end_usage(tasks, groups);
+    perform wake_workers(null);
+  end if;
   return rescued;
 end $$;
 call pin_plans('rescue');
@@ -140,6 +152,6 @@ begin
   )
   select more or count(*) >= page into more
   from (table charges union all table holds union all table workers union all table minutes) gone;
-  return more;
+  return run_audits() or more;
 end $$;
 call pin_plans('sweep_expired');

@@ -1,5 +1,8 @@
--- Notifications. The channel is the schema's name. An empty payload says that there may be new jobs,
--- and "control" that a job was canceled or a limit changed. "set pgwork.notify = off" silences all.
+-- Notifications. The channel is the schema's name, and the payload is one of:
+--   ""           there may be new jobs
+--   "only:TASK"  the "" that follows is for that task alone
+--   "all"        the same transaction has new jobs of other tasks after all
+--   "control"    a job was canceled, or a limit changed
 
 -- Takes an advisory lock of this queue's until the commit, if it is free.
 create or replace function try_lock(purpose text) returns boolean language sql as $$
@@ -18,36 +21,56 @@ begin
   return found;
 end $$;
 
--- Wakes workers, from a transaction that is about to commit. A notifying commit holds a
--- cluster-wide lock through its flush, so only one transaction at a time notifies. A woken worker
--- looks again a few times, for those that kept quiet.
-create or replace function wake() returns void language plpgsql as $$
+-- Wakes the workers of a task, or all for null, from a transaction that is about to commit.
+--
+-- A notifying commit holds a cluster-wide lock through its flush, so at most two transactions notify
+-- at a time: one for its task, and one for all. The others keep quiet, and a woken worker looks
+-- again a few times to find their jobs. An "early" caller isn't about to commit, and takes no lock.
+-- The setting pgwork.woken keeps what this transaction has asked for, as "SCHEMA/TASK" or "SCHEMA/".
+create or replace function wake_workers(task text, early boolean default false) returns void language plpgsql as $$
+declare
+  everyone text := current_schema() || '/';
+  woken text := current_setting('pgwork.woken', true);
 begin
-  if notifying() and try_lock('wake') then
-    perform pg_notify(current_schema(), '');
+  if woken in (everyone, everyone || task) then
+    return;
+  elsif starts_with(woken, everyone) then
+    task := null;
   end if;
+  if not notifying() or (task is not null and not early and not try_lock('wake:' || task)) then
+    null;
+  elsif task is not null and (early or try_lock('wake one')) then
+    perform pg_notify(current_schema(), 'only:' || task), pg_notify(current_schema(), '');
+  elsif early or try_lock('wake') then
+    perform pg_notify(current_schema(), case when starts_with(woken, everyone) then 'all' else '' end);
+  end if;
+  woken := set_config('pgwork.woken', everyone || coalesce(task, ''), true); -- an assignment costs less than PERFORM
 end $$;
 
--- Wakes workers for an application's transaction, once, as a deferred trigger.
+-- The task that this transaction has woken: null for none, and '' for all.
+create or replace function woken_task() returns text language sql as $$
+  select substr(nullif(current_setting('pgwork.woken', true), ''), length(current_schema()) + 2)
+$$;
+
+-- Wakes workers for an application's transaction, as a deferred trigger.
 --
--- SET CONSTRAINTS can fire it long before the commit. Taking wake's lock then would silence every
--- other producer meanwhile, and their jobs would wait for a poll: up to a second, in place of 2 ms.
--- So it notifies without the lock if it fires inside a statement, or if the statement may be that one.
+-- SET CONSTRAINTS can fire it long before the commit. Taking a lock then would silence other
+-- producers meanwhile, and their jobs would wait for a poll: up to a second, in place of 2 ms.
+-- So it counts as early if it fires inside a statement, or if the statement may be that one.
 create or replace function wake_at_commit() returns trigger
 language plpgsql security definer set search_path from current as $$
 declare
+  task text;
   stack text;
 begin
-  if current_setting('pgwork.woken_schema', true) = tg_table_schema then
-    return null;
+  if tg_table_name = 'job' then
+    task := new.task;
+  end if;
+  if current_setting('pgwork.woken', true) in (tg_table_schema || '/', tg_table_schema || '/' || task) then
+    return null; -- the statement's text may be long, so it is searched only once
   end if;
   get diagnostics stack = pg_context;
-  if strpos(stack, e'\n') > 0 or current_query() collate "C" ilike '%set%constraints%immediate%' then
-    perform notify('');
-  else
-    perform wake();
-  end if;
-  stack := set_config('pgwork.woken_schema', tg_table_schema, true); -- an assignment costs less than PERFORM
+  perform wake_workers(task, strpos(stack, e'\n') > 0 or current_query() collate "C" ilike '%set%constraints%immediate%');
   return null;
 end $$;
 

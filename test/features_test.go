@@ -83,6 +83,8 @@ const leftoversQuery = `select concat_ws(' ',
 	(select 'key' || json_agg(k) from pgwork.job_key k),
 	(select 'edge' || json_agg(e) from pgwork.edge e),
 	(select 'marker' || json_agg(m) from pgwork.marker m),
+	(select 'turn' || json_agg(t) from pgwork.turn t),
+	(select 'usage' || json_agg(u) from pgwork.usage u where running > 0),
 	(select 'step' || json_agg(s) from pgwork.step s where job_id not in (select id from pgwork.job)))`
 
 // awaitNoLeftovers waits until only finished jobs remain. It needs a running worker.

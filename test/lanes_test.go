@@ -256,7 +256,7 @@ func TestLanesAndGroupsLeaveNothingOnceEmpty(t *testing.T) {
 	f.addAll(jobs...)
 	require.Len(t, f.payloadsRun(pgwork.WorkOptions{Concurrency: 200}), len(jobs))
 	for _, table := range queryOne[[]string](f, `select array_agg(tablename::text) from pg_tables
-		where schemaname = 'pgwork' and tablename not in ('task', 'activity')`) {
+		where schemaname = 'pgwork' and tablename not in ('task', 'activity', 'audit')`) {
 		require.Zero(t, queryOne[int](f, `select count(*) from pgwork.`+table), table)
 	}
 }

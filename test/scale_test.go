@@ -71,7 +71,7 @@ func TestBacklogThatCannotRunCostsAClaimNothing(t *testing.T) {
 			('ready', 'other', now()), ('ready', 'zother', now())) k (state, task, due_at)`)
 	for _, statistics := range []string{"stale", "fresh"} {
 		cost := f.meter(passJobs)
-		for _, function := range []string{"enqueue", "look", "promote", "claim_jobs", "settle_jobs", "rescue", "cancel_job", "get_jobs"} {
+		for _, function := range []string{"enqueue", "look_for_work", "promote", "claim_jobs", "settle_jobs", "rescue", "cancel_job", "get_jobs"} {
 			require.Contains(t, cost, function)
 		}
 		for function, c := range cost {
@@ -130,7 +130,7 @@ func TestStuckClaimDoesNotStopOtherWorkers(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
 	f.addAll(numbered(plainTask, 5000)...)
-	_, err := f.begin().Exec(f.ctx, `set search_path = pgwork; select await_turn('plain')`)
+	_, err := f.begin().Exec(f.ctx, `set search_path = pgwork; select await_other_claims('plain')`)
 	require.NoError(t, err)
 	f.start(pgwork.WorkOptions{}, succeeding(plainTask))
 	f.awaitEmpty()
@@ -253,7 +253,7 @@ func TestOnlyTheDatabasesClockCounts(t *testing.T) {
 			assert.Empty(t, runs, "the job kept its lease")
 			assert.True(t, queryOne[bool](f, `select count(distinct tick) = count(*)
 				and max(tick) - min(tick) = (count(*) - 1) * interval '1 second' from pgwork.jobs where task = 'audit'`), "one job a tick")
-			assert.Less(t, float64(cost["look"].Calls)/f.dbNow().Sub(started).Seconds(), 60.0, "looks a second")
+			assert.Less(t, float64(cost["look_for_work"].Calls)/f.dbNow().Sub(started).Seconds(), 60.0, "looks a second")
 		})
 	}
 }

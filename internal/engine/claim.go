@@ -12,21 +12,27 @@ const (
 	busyLookInterval = 50 * time.Millisecond
 	// upkeepPatience is how long a claim waits for upkeep, which may make a more urgent job ready.
 	upkeepPatience = 100 * time.Millisecond
+	// maxMarkerRetries keeps a run until idle from waiting for a lock that an application holds.
+	maxMarkerRetries = 8
 )
 
 // events are what the other loops have to tell the claimer. They are guarded by mu.
 type events struct {
 	limitsChanged bool
-	returned      bool              // jobs went back, behind the cursors
-	ended         []*planner.Stream // of limited jobs
-	snoozed       []snooze
+	returned      bool    // jobs went back, behind the cursors
+	woken         taskSet // may have new jobs; "" stands for all
+	ended         taskSet // limited jobs of theirs have
 	// refillAt is the length of the queue, in slots, at which the claimer wants to hear.
 	refillAt float64
 }
 
-type snooze struct {
-	group string
-	delay time.Duration
+type taskSet map[string]bool
+
+func (s *taskSet) add(task string) {
+	if *s == nil {
+		*s = taskSet{}
+	}
+	(*s)[task] = true
 }
 
 // claimer is the loop that looks for work and claims it.
@@ -37,11 +43,11 @@ type claimer struct {
 	followUps followUps
 
 	mustLookFully bool
-	plannedAt     time.Time
 	// upkeepUnderWay is nil unless a pass has yet to answer.
 	upkeepUnderWay <-chan upkeepResult
 	upkeepAt       time.Time // when to look for upkeep's sake
 	upkeepUndone   bool
+	markerRetries  int // since the last claim
 }
 
 func newClaimer(e *Engine, u *upkeep) *claimer {
@@ -49,18 +55,21 @@ func newClaimer(e *Engine, u *upkeep) *claimer {
 	for _, t := range e.Tasks {
 		batchSizes[t.Name] = t.BatchSize
 	}
-	return &claimer{engine: e, upkeep: u, surveyor: surveyor{store: e.Store, planner: planner.New(batchSizes, e.PollInterval), outdated: true}}
+	return &claimer{engine: e, upkeep: u, surveyor: surveyor{
+		store: e.Store, planner: planner.New(batchSizes, e.PollInterval), pollInterval: e.PollInterval, outdated: true,
+	}}
 }
 
 // run claims until ctx ends or, if that was asked for, nothing can run. Calls to the store use the
 // lasting context: a claim that is cut short may still have taken jobs.
 func (c *claimer) run(ctx, lasting context.Context) {
-	e := c.engine
+	idle := func() bool {
+		at := c.engine.idleFrom()
+		return !at.IsZero() && !at.After(time.Now())
+	}
 	for failures := 0; ctx.Err() == nil; {
-		e.mu.Lock()
-		idle := e.UntilIdle && e.claimed == 0 && time.Now().After(e.postponedUntil)
-		e.mu.Unlock()
-		busy, err := c.round(ctx, lasting, idle)
+		wasIdle := idle()
+		busy, err := c.round(ctx, lasting, wasIdle)
 		if err != nil {
 			c.outdated = true
 			Sleep(ctx, RetryDelay(failures))
@@ -68,7 +77,7 @@ func (c *claimer) run(ctx, lasting context.Context) {
 			continue
 		}
 		failures = 0
-		if idle && !busy && !c.expectsWork() {
+		if wasIdle && !busy && !c.expectsWork() && idle() {
 			return
 		}
 		if !busy || !c.outdated {
@@ -77,61 +86,61 @@ func (c *claimer) run(ctx, lasting context.Context) {
 	}
 }
 
-// expectsWork reports whether jobs may become claimable in a moment: upkeep is unfinished, or a
-// limit refused them only because another worker was claiming under it.
-func (c *claimer) expectsWork() bool {
-	end := c.planner.NextWaitEnd(c.plannedAt)
-	return c.upkeepUndone || c.upkeepUnderWay != nil || !end.IsZero() && end.Sub(c.plannedAt) < 5*time.Millisecond
-}
+// expectsWork reports whether unfinished upkeep may make jobs ready in a moment.
+func (c *claimer) expectsWork() bool { return c.upkeepUndone || c.upkeepUnderWay != nil }
 
 // round looks and claims once. It reports whether there was anything to do.
 func (c *claimer) round(ctx, lasting context.Context, exhaustive bool) (busy bool, err error) {
-	c.readEvents()
 	var outlook Outlook
-	look := func(full bool) error {
+	look := func(least planner.Scope) error {
+		want, _ := c.readEvents()
+		least.FromStart, c.mustLookFully = least.FromStart || c.mustLookFully, false
 		return c.engine.try(lasting, c.engine.callTime(), func(ctx context.Context) (err error) {
-			outlook, err = c.look(ctx, full)
+			outlook, err = c.look(ctx, least, want)
 			return err
 		})
 	}
-	if err := look(exhaustive || c.mustLookFully); err != nil {
+	if err := look(planner.Scope{AllTasks: exhaustive, FromStart: exhaustive}); err != nil {
 		return false, err
 	}
-	c.mustLookFully = false
-	if c.requestUpkeep(ctx, outlook); c.outdated {
-		if err := look(false); err != nil {
+	if c.requestUpkeep(ctx, outlook, exhaustive); c.outdated {
+		if err := look(planner.Scope{FromStart: c.engine.UntilIdle}); err != nil {
 			return false, err
 		}
 		c.outdated = true // there may be more upkeep
 	}
 	claimed, tried, err := c.claim(lasting)
-	for exhaustive && tried && !claimed { // those streams were limited or locked; the next may not be
+	for tried && !claimed && ctx.Err() == nil { // those streams were held or locked; the next may not be
 		claimed, tried, err = c.claim(lasting)
 	}
-	return claimed || c.outdated || c.planner.WantsPage(time.Now()), err
+	want, _ := c.readEvents()
+	return claimed || c.outdated || c.planner.HasWork(want, time.Now()), err
 }
 
 // requestUpkeep has whatever is due done, and waits a moment for that.
-func (c *claimer) requestUpkeep(ctx context.Context, o Outlook) {
+func (c *claimer) requestUpkeep(ctx context.Context, o Outlook, idle bool) {
 	c.upkeepAt = time.Time{}
-	for _, due := range []time.Time{o.Due.Schedule, o.Due.Job, o.Due.Marker} {
-		if wait := due.Sub(o.Now); wait > 0 {
-			c.upkeepAt = earliest(c.upkeepAt, c.lookedAt.Add(min(wait, c.engine.PollInterval)))
-		} else if !due.IsZero() {
-			c.upkeepAt = earliest(c.upkeepAt, c.lookedAt.Add(lockedRetry))
+	for _, due := range o.Due.all() {
+		if !due.IsZero() && !due.After(o.Now) {
+			due = o.Now.Add(lockedRetry)
 		}
+		c.upkeepAt = planner.Earliest(c.upkeepAt, c.localTime(due))
 	}
 	if c.upkeepUnderWay != nil {
 		return
 	}
-	c.upkeepUndone = false
+	// A marker that is about to fall due has met a lock. If that was a worker's, it will be gone by then.
+	c.upkeepUndone = idle && !o.Due.Marker.IsZero() && o.Due.Marker.Sub(o.Now) < lockedRetry && c.markerRetries < maxMarkerRetries
+	if c.upkeepUndone {
+		c.markerRetries++
+	}
 	if first := o.Due.first(); first.IsZero() || first.After(o.Now) {
 		return
 	}
 	c.upkeepUnderWay = c.upkeep.start(o, c.floor)
 	patience := upkeepPatience
 	if c.engine.UntilIdle { // tests use this, and want the same order every time
-		patience = c.engine.callTime()
+		patience = time.Minute
 	}
 	select {
 	case result := <-c.upkeepUnderWay:
@@ -143,12 +152,20 @@ func (c *claimer) requestUpkeep(ctx context.Context, o Outlook) {
 
 func (c *claimer) upkeepDone(result upkeepResult) {
 	c.upkeepUnderWay, c.upkeepUndone = nil, !result.retryAt.IsZero()
-	c.upkeepAt = earliest(c.upkeepAt, result.retryAt)
+	c.upkeepAt = planner.Earliest(c.upkeepAt, result.retryAt)
 	c.outdated = c.outdated || result.changed
+	for _, task := range result.promoted {
+		c.planner.Rewind(task, result.promotedFrom)
+	}
 }
 
 // readEvents takes in what has happened, and returns what the worker can take now.
 func (c *claimer) readEvents() (want planner.Demand, in epoch) {
+	select {
+	case result := <-c.upkeepUnderWay:
+		c.upkeepDone(result)
+	default:
+	}
 	e, now := c.engine, time.Now()
 	e.mu.Lock()
 	want, in = e.demand(now), e.epoch
@@ -156,27 +173,17 @@ func (c *claimer) readEvents() (want planner.Demand, in epoch) {
 	e.events = events{refillAt: float64(e.throughput.ahead(e.Concurrency))/2 + e.throughput.lead(e.Concurrency)}
 	e.mu.Unlock()
 
-	if happened.limitsChanged {
+	if happened.limitsChanged || happened.returned { // jobs that go back get their charges back
 		c.planner.LimitsChanged()
 	}
-	for _, s := range happened.ended {
-		c.planner.JobEnded(*s)
+	for task := range happened.woken {
+		c.planner.Wake(task, now)
 	}
-	for _, s := range happened.snoozed {
-		c.planner.GroupSnoozed(s.group, s.delay, now)
+	for task := range happened.ended {
+		c.planner.JobEnded(task)
 	}
 	c.mustLookFully = c.mustLookFully || happened.returned
-	select {
-	case result := <-c.upkeepUnderWay:
-		c.upkeepDone(result)
-	default:
-	}
 	return want, in
-}
-
-func (c *claimer) plan(want planner.Demand) *planner.Plan {
-	c.plannedAt = time.Now()
-	return c.planner.Plan(want, c.plannedAt)
 }
 
 // claim takes jobs from the streams that are next in line, if there are any to try, and starts them.
@@ -185,7 +192,7 @@ func (c *claimer) claim(ctx context.Context) (claimed, tried bool, err error) {
 	if c.mustLookFully { // jobs have gone back since the last look
 		return false, false, nil
 	}
-	plan := c.plan(want)
+	plan := c.planner.Plan(want, time.Now())
 	if plan == nil {
 		return false, false, nil
 	}
@@ -219,6 +226,7 @@ func (c *claimer) claim(ctx context.Context) (claimed, tried bool, err error) {
 	jobs := planner.InOrder(claim, yielded)
 	if claimed = len(jobs) > 0; claimed {
 		c.engine.dispatch(jobs, sentAt, in)
+		c.markerRetries = 0
 		c.followUps.restart() // a stream may have seemed empty only because a row was locked
 	}
 	return claimed, true, nil
@@ -226,20 +234,24 @@ func (c *claimer) claim(ctx context.Context) (claimed, tried bool, err error) {
 
 // adopt ties a yield's jobs to their task, and sums them up for the planner.
 func (c *claimer) adopt(y Yield) planner.Result {
-	result := planner.Result{Jobs: len(y.Jobs), Limit: y.Limit}
-	if len(y.Jobs) == 0 {
-		return result
-	}
-	e, first := c.engine, y.Jobs[0]
-	task := e.tasks[first.Task]
+	e, result := c.engine, planner.Result{Jobs: len(y.Jobs), Limit: y.Limit}
 	for _, job := range y.Jobs {
-		job.task, job.limited = task, y.Limit != nil
+		job.limited = y.Limit != nil
 		result.Bytes, result.Last = result.Bytes+job.bytes(), job.Position
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	activity := e.activityOf(task.Name)
-	activity.MaxLag = max(activity.MaxLag, c.dbNow.Sub(first.DueAt))
+	if y.Limit != nil && y.Limit.Busy {
+		e.postponedUntil = time.Now().Add(time.Second)
+	}
+	if len(y.Jobs) > 0 {
+		task := e.tasks[y.Jobs[0].Task]
+		for _, job := range y.Jobs {
+			job.task = task
+		}
+		activity := e.activityOf(task.Name)
+		activity.MaxLag = max(activity.MaxLag, c.dbNow.Sub(y.Jobs[0].DueAt))
+	}
 	return result
 }
 
@@ -254,18 +266,21 @@ func (c *claimer) rest(ctx context.Context) {
 		default:
 		}
 		want, _ := c.readEvents()
-		if want.Slots > 0 && (c.outdated || c.mustLookFully || c.planner.WantsPage(time.Now()) ||
-			c.plan(planner.Demand{Slots: 1, Room: want.Room}) != nil) {
+		now := time.Now()
+		if want.Slots > 0 && (c.outdated || c.mustLookFully) || c.planner.HasWork(want, now) {
 			return
 		}
-		wakeAt := earliest(c.lookedAt.Add(e.PollInterval), c.upkeepAt, c.idleAt())
+		wakeAt := planner.Earliest(c.polledAt.Add(e.PollInterval), c.upkeepAt)
+		if !c.expectsWork() {
+			wakeAt = planner.Earliest(wakeAt, e.idleFrom())
+		}
 		if want.Slots > 0 {
-			wakeAt = earliest(wakeAt, c.followUps.next, c.planner.NextWaitEnd(c.plannedAt))
-			if c.owesFullLook {
-				wakeAt = earliest(wakeAt, c.fullBudget.next)
+			wakeAt = planner.Earliest(wakeAt, c.followUps.next, c.planner.NextWaitEnd(now), c.localTime(c.planner.NextTurnDue()))
+			if c.owed.FromStart {
+				wakeAt = planner.Earliest(wakeAt, c.budget.next)
 			}
 		} else if c.outdated {
-			wakeAt = earliest(wakeAt, c.lookedAt.Add(busyLookInterval))
+			wakeAt = planner.Earliest(wakeAt, c.lookedAt.Add(busyLookInterval))
 		}
 
 		select {
@@ -282,23 +297,13 @@ func (c *claimer) rest(ctx context.Context) {
 	}
 }
 
-// idleAt returns when to check whether an UntilIdle run is over, or zero while it can't be.
-func (c *claimer) idleAt() time.Time {
-	e := c.engine
+// idleFrom returns from when a run until idle may be over, or zero while it can't be. A sweep may
+// find jobs that lack their turns.
+func (e *Engine) idleFrom() time.Time {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if !e.UntilIdle || e.claimed > 0 || c.expectsWork() {
+	if !e.UntilIdle || e.claimed > 0 || !e.swept {
 		return time.Time{}
 	}
-	return c.lookedAt.Add(max(e.postponedUntil.Sub(c.lookedAt), 0))
-}
-
-// earliest treats the zero time as never.
-func earliest(times ...time.Time) (first time.Time) {
-	for _, t := range times {
-		if !t.IsZero() && (first.IsZero() || t.Before(first)) {
-			first = t
-		}
-	}
-	return first
+	return e.postponedUntil.Add(1)
 }

@@ -11,7 +11,9 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -56,6 +58,8 @@ type Engine struct {
 	statusChanged  signal // to the reporter
 	outcomesStored signal // to a suspect that waits to run alone
 
+	narrowed atomic.Bool // the last notification named a task
+
 	mu sync.Mutex // guards all that follows
 	// claimed counts the jobs in queue, in runs, in outcomes and with the settler.
 	claimed    int
@@ -65,8 +69,11 @@ type Engine struct {
 	leases     map[int64]*lease
 	throughput throughput
 	stale      *time.Timer
-	// suspect is the one claimed job that has been in many crashes.
-	suspect        *Job
+	// suspects is how much of the concurrency the claimed suspects count for; see suspectWeight.
+	suspects   int
+	lastChance bool // one of them must run alone
+	swept      bool // a sweep has got to its end
+	// postponedUntil is when jobs that this worker has had to leave for a moment are back.
 	postponedUntil time.Time
 	events         events
 	activity       map[string]*Activity
@@ -97,8 +104,30 @@ func New(cfg Config) *Engine {
 	return e
 }
 
-// Wake says that there may be new jobs.
-func (e *Engine) Wake() { e.newWork.raise() }
+// Wake says that a task, or with "" any, may have new jobs.
+func (e *Engine) Wake(task string) {
+	if task != "" && e.tasks[task] == nil {
+		return
+	}
+	e.mu.Lock()
+	e.events.woken.add(task)
+	e.mu.Unlock()
+	e.newWork.raise()
+}
+
+// Notify acts on the payload of a notification, as wakeups.sql describes them. Calls come in their order.
+func (e *Engine) Notify(payload string) {
+	task, narrows := strings.CutPrefix(payload, "only:")
+	narrowed := e.narrowed.Swap(narrows)
+	switch {
+	case narrows:
+		e.Wake(task)
+	case payload == "" && !narrowed, payload == "all":
+		e.Wake("")
+	case payload == "control":
+		e.Control()
+	}
+}
 
 // Control says that a running job may have been canceled, or a limit changed.
 func (e *Engine) Control() {
@@ -108,7 +137,7 @@ func (e *Engine) Control() {
 	e.giveBackQueue()
 	e.mu.Unlock()
 	e.checkCanceled.raise()
-	e.newWork.raise()
+	e.Wake("")
 }
 
 // Run works until ctx ends, the queue is idle if that was asked for, or the store fails for good.

@@ -206,7 +206,7 @@ func TestJobIsFoundWithinThePollIntervalOrSoonAfterAWakeUp(t *testing.T) {
 		} {
 			time.Sleep(10*time.Second + 300*time.Millisecond)
 			if c.wake {
-				e.Wake()
+				e.Wake("")
 			}
 			time.Sleep(c.commitsAfter)
 			s.add(plain, 1)

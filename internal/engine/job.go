@@ -38,11 +38,12 @@ type Job struct {
 	Details []byte
 	Outcome Outcome
 
-	task      *Task
-	lease     *lease
-	limited   bool
-	returning bool
-	refused   bool // its outcome was replaced by the reason why
+	task          *Task
+	lease         *lease
+	limited       bool
+	returning     bool
+	suspectWeight int
+	refused       bool // its outcome was replaced by the reason why
 }
 
 // bytes is about how much of a claim's byte budget the job takes.
@@ -55,8 +56,11 @@ type CrashRecord uint8
 const (
 	NoCrashes CrashRecord = iota
 	Crashed
-	// Suspect runs beside no other suspect, so that the next crash can be pinned on it.
+	// Each further crash narrows the suspects down. They fill half of a worker's slots, then a quarter,
+	// and then run one at a time.
 	Suspect
+	LikelySuspect
+	PrimeSuspect
 	// LastChance runs beside nothing at all, and is dead if the worker crashes again.
 	LastChance
 )

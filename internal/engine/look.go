@@ -7,71 +7,80 @@ import (
 	"github.com/pgwork/pgwork/internal/planner"
 )
 
-// budget rations a scan whose cost grows with dead rows. A cheap one runs whenever it is wanted. A
-// costly one gets a twentieth of the time, or up to a fifth if that keeps it within 300 ms.
+// budget rations the looks that read from the start, whose cost grows with dead rows and running jobs.
+// Cheap ones get a twentieth of the time, which is as good as always. Costly ones come every 300 ms,
+// or less often if they would take over a fifth of the time.
 type budget struct{ next time.Time }
 
 func (b *budget) allows(now time.Time) bool { return !now.Before(b.next) }
 
 func (b *budget) spend(now time.Time, cost time.Duration) {
+	if cost >= 500*time.Microsecond {
+		b.next = now.Add(max(300*time.Millisecond, 5*cost))
+		return
+	}
 	if saved := now.Add(-50 * time.Millisecond); b.next.Before(saved) {
 		b.next = saved
 	}
-	b.next = b.next.Add(min(20*cost, max(300*time.Millisecond, 5*cost)))
+	b.next = b.next.Add(20 * cost)
 }
 
-// surveyor keeps a planner told of the streams that have jobs.
+// surveyor keeps a planner told of the work that there is.
 //
-// A full look reads from the start of every index, and so finds whatever landed behind a cursor.
-// When the budget forbids one, it looks only for better priorities and leaves the rest to the cursors.
+// A full look reads from the start of every index, and so finds whatever landed behind a cursor. When
+// the budget forbids one, it is made up for later. A poll also covers the tasks that nothing has woken.
 type surveyor struct {
-	store   Store
-	planner *planner.Planner
+	store        Store
+	planner      *planner.Planner
+	pollInterval time.Duration
 
-	fullBudget, urgentBudget budget
-	pagesCost                time.Duration // of the full look that is under way
-	lookedUrgently           bool
+	budget budget
 	// outdated says that there may be jobs that the planner doesn't know of.
 	outdated bool
-	// owesFullLook says that this was so at a look that the budget cut short.
-	owesFullLook bool
-	floor        time.Time
-	lookedAt     time.Time
-	dbNow        time.Time // at lookedAt
+	// owed is what the budget has left undone since then.
+	owed               planner.Scope
+	floor              time.Time
+	lookedAt, polledAt time.Time
+	dbNow              time.Time // at lookedAt
 }
 
-func (s *surveyor) look(ctx context.Context, mustBeFull bool) (Outlook, error) {
+// look goes as far as "least" says, whatever the budget.
+func (s *surveyor) look(ctx context.Context, least planner.Scope, want planner.Demand) (Outlook, error) {
 	now := time.Now()
-	full := mustBeFull || s.fullBudget.allows(now)
-	survey, paging := s.planner.Survey(full, now), s.planner.Paging()
-	urgent := !mustBeFull && s.urgentBudget.allows(now) && (len(survey.After) == 0 || paging && !s.lookedUrgently)
-	if s.lookedUrgently = urgent; urgent {
-		full, survey = false, s.planner.UrgentSurvey(now)
-	}
-	floor := s.floor
-	if full {
+	scope, floor := least, s.floor
+	if scope.FromStart = scope.FromStart || s.budget.allows(now); scope.FromStart {
 		floor = time.Time{}
 	}
-	outlook, err := s.store.Look(ctx, survey, floor)
+	scope.AllTasks = scope.AllTasks || now.Sub(s.polledAt) >= s.pollInterval || scope.FromStart && s.owed.AllTasks
+	survey := s.planner.Survey(scope, want, now, s.dbNow.Add(now.Sub(s.lookedAt)))
+	o, err := s.store.Look(ctx, survey, floor)
 	if err != nil {
-		return outlook, err
+		return o, err
 	}
 
-	s.lookedAt, s.dbNow = time.Now(), outlook.Now
-	s.floor = earliest(outlook.Now.Add(-time.Second), outlook.Due.first())
-	s.planner.Learn(survey, outlook.Heads, outlook.Now)
-	if urgent {
-		s.urgentBudget.spend(s.lookedAt, outlook.Cost)
-	} else if s.pagesCost += outlook.Cost; full || paging && !s.planner.Paging() {
-		s.fullBudget.spend(s.lookedAt, s.pagesCost)
-		s.pagesCost = 0
+	s.lookedAt, s.dbNow = time.Now(), o.Now
+	s.planner.Learn(survey, o.Findings, s.lookedAt, o.Now)
+	o.Due.Job, o.Due.JobTasks = s.planner.NextJobDue(o.Now)
+	s.floor = planner.Earliest(o.Now.Add(-time.Second), o.Due.first())
+	if scope.AllTasks {
+		s.polledAt = s.lookedAt
 	}
-	if !full && s.outdated {
-		s.planner.Revive()
+	if scope.FromStart {
+		s.budget.spend(s.lookedAt, o.Cost)
+		s.owed = planner.Scope{}
+	} else {
+		s.owed = planner.Scope{FromStart: s.owed.FromStart || s.outdated || scope.AllTasks, AllTasks: s.owed.AllTasks || scope.AllTasks}
 	}
-	s.owesFullLook = !full && (s.owesFullLook || s.outdated)
 	s.outdated = false
-	return outlook, nil
+	return o, nil
+}
+
+// localTime converts from the database's clock. Zero stays zero.
+func (s *surveyor) localTime(t time.Time) time.Time {
+	if t.IsZero() {
+		return t
+	}
+	return s.lookedAt.Add(min(t.Sub(s.dbNow), s.pollInterval))
 }
 
 // followUps times the looks that follow a wake-up, for the commits that sent none.

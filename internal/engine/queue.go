@@ -49,14 +49,14 @@ func (q *queue) count(job *Job, sign int) {
 }
 
 // take appends to batch the jobs of the next run: the first, and more of its task if that takes
-// batches. The job "alone" shares its run with none.
-func (q *queue) take(batch []*Job, alone *Job) []*Job {
+// batches. A suspect shares its run with none.
+func (q *queue) take(batch []*Job) []*Job {
 	first := q.jobs[0]
 	q.jobs[0], q.jobs = nil, q.jobs[1:]
 	batch = append(batch, first)
-	if first.task.batched() && first != alone {
+	if first.task.batched() && first.Crashes < Suspect {
 		q.jobs = slices.DeleteFunc(q.jobs, func(job *Job) bool {
-			joins := len(batch) < first.task.BatchSize && job.task == first.task && job != alone
+			joins := len(batch) < first.task.BatchSize && job.task == first.task && job.Crashes < Suspect
 			if joins {
 				batch = append(batch, job)
 			}
@@ -79,7 +79,7 @@ func (e *Engine) demand(now time.Time) planner.Demand {
 	free := e.Concurrency - len(e.runs)
 	backedUp := len(e.outcomes) > 2*planner.MaxJobs || e.queue.bytes >= planner.MaxBytes || len(e.queue.jobs) > planner.MaxJobs
 	queued := max(e.queue.slots-e.throughput.lead(e.Concurrency), 0)
-	if e.stopping || backedUp || e.returning > 0 || queued > float64(ahead)/2 || (e.suspect != nil && e.suspect.Crashes == LastChance) {
+	if e.stopping || backedUp || e.returning > 0 || queued > float64(ahead)/2 || e.lastChance {
 		return planner.Demand{}
 	}
 	d := planner.Demand{Slots: free + ahead - int(queued), Room: free}

@@ -56,7 +56,7 @@ func (r *rescuer) round(ctx context.Context) error {
 	}
 	if rescued.Jobs > 0 {
 		r.Logger.Warn("pgwork: took jobs back from a worker that stopped renewing its lease", "jobs", rescued.Jobs)
-		r.Wake()
+		r.Wake("")
 	}
 	return nil
 }

@@ -2,7 +2,6 @@ package engine
 
 import (
 	"context"
-	"math/rand/v2"
 	"time"
 )
 
@@ -36,19 +35,13 @@ func (e *Engine) dispatch(jobs []*Job, sentAt time.Time, sentIn epoch) {
 		if job.Crashes > NoCrashes {
 			e.throughput.forget() // the fewer jobs share the next crash, the better
 		}
-		if job.Crashes >= Suspect {
-			if e.suspect != nil {
-				job.Outcome.Delay = 100*time.Millisecond + rand.N(time.Second)
-				e.postponedUntil = now.Add(1200 * time.Millisecond)
-				e.finish([]*Job{job})
-				continue
-			}
-			e.suspect = job
+		if job.Crashes >= Suspect && !e.admitSuspect(job, now) {
+			continue
 		}
 		admitted = append(admitted, job)
 	}
 	e.queue.add(admitted)
-	if e.stopping || len(e.events.snoozed) > 0 || sentIn.giveBacks != e.epoch.giveBacks {
+	if e.stopping || sentIn.giveBacks != e.epoch.giveBacks {
 		e.giveBackQueue()
 	}
 	for len(e.runs) < e.Concurrency {
@@ -76,8 +69,8 @@ func (e *Engine) load(r *run, now time.Time) bool {
 		return false
 	}
 	clear(r.jobs)
-	r.jobs = e.queue.take(r.jobs[:0], e.suspect)
-	e.startClock(r, now, r.jobs[0] != e.suspect)
+	r.jobs = e.queue.take(r.jobs[:0])
+	e.startClock(r, now, r.jobs[0].Crashes < Suspect)
 	if len(e.queue.jobs) == 0 {
 		e.queueEmptied.raise()
 	}
@@ -102,44 +95,11 @@ func (e *Engine) work(r *run) {
 		}
 	}()
 	for more := true; more; more = e.next(r) {
-		if r.jobs[0].Crashes < Suspect || e.admitSuspect(r) {
+		if r.jobs[0].Crashes < Suspect || e.prepareSuspect(r) {
 			r.jobs[0].task.Run(r.ctx, r.jobs)
 		}
 	}
 	exited = false
-}
-
-// admitSuspect counts a crash against a suspect, to be taken back if it survives its run, and reports
-// whether the run may start.
-func (e *Engine) admitSuspect(r *run) bool {
-	job := r.jobs[0]
-	for job.Crashes == LastChance {
-		e.mu.Lock()
-		alone, stopping := e.claimed == 1, e.stopping
-		e.mu.Unlock()
-		if stopping {
-			return false
-		} else if alone {
-			break
-		}
-		select {
-		case <-e.outcomesStored:
-		case <-r.ctx.Done():
-			return false
-		}
-	}
-	counted := false
-	_ = e.try(r.ctx, e.callTime(), func(ctx context.Context) (err error) { // without it the job simply goes back
-		counted, err = e.Store.CountCrash(ctx, job)
-		return err
-	})
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if counted && r.ctx.Err() == nil {
-		r.ctx.end(context.Canceled, time.Now())
-		e.startClock(r, time.Now(), true)
-	}
-	return counted
 }
 
 // next hands a run's outcomes to the settler and loads its next jobs. With none, the run is over.
@@ -172,8 +132,10 @@ func (e *Engine) finish(jobs []*Job) {
 	for _, job := range jobs {
 		job.Payload = nil
 		if job.Outcome.Kind == GroupSnoozed {
-			// Until this is settled, only the worker knows that the group must wait.
-			e.events.snoozed = append(e.events.snoozed, snooze{job.Group, job.Outcome.Delay})
+			// Until this is stored, only the worker knows that the group must wait. So it claims nothing.
+			job.returning = true
+			e.returning++
+			e.epoch.giveBacks++
 			e.giveBackQueue()
 		}
 	}

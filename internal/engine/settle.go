@@ -158,11 +158,9 @@ func (e *Engine) release(batch []*Job, settled Settled) (pending []*Job) {
 		}
 		e.claimed--
 		e.leaveLease(job)
-		if job == e.suspect {
-			e.suspect = nil
-		}
+		e.dismissSuspect(job)
 		if job.limited {
-			e.events.ended = append(e.events.ended, job.Stream)
+			e.events.ended.add(job.Task)
 		}
 		if activity == nil || activity.Task != job.Task {
 			activity = e.activityOf(job.Task)
@@ -176,7 +174,10 @@ func (e *Engine) release(batch []*Job, settled Settled) (pending []*Job) {
 			e.events.returned = true
 		}
 	}
-	if settled.NewWork {
+	if settled.Woken != nil {
+		e.events.woken.add(*settled.Woken)
+	}
+	if settled.Woken != nil || settled.Marked {
 		e.newWork.raise()
 	}
 	e.stateChanged.raise()

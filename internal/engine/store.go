@@ -19,9 +19,11 @@ type Store interface {
 	Look(ctx context.Context, s planner.Survey, floor time.Time) (Outlook, error)
 	// Promote makes due jobs ready, and returns how many. With urgentToo it also searches a backlog
 	// of them for better priorities.
-	Promote(ctx context.Context, floor time.Time, urgentToo bool) (int, error)
-	// Advance moves lanes, children and keys on. It is busy while another worker does so.
-	Advance(ctx context.Context, floor time.Time) (markers int, busy bool, err error)
+	Promote(ctx context.Context, tasks []string, floor time.Time, urgentToo bool) (int, error)
+	// Advance moves lanes, children and keys on.
+	Advance(ctx context.Context, floor time.Time) (Advanced, error)
+	// ApplyLimitChanges acts on rules that have changed, and returns how many.
+	ApplyLimitChanges(ctx context.Context) (int, error)
 	// Peek returns the first free jobs of each pick, at most total in all, and locks nothing.
 	Peek(ctx context.Context, picks []planner.Pick, total int) ([][]planner.Position, error)
 	// Claim takes jobs under new leases, and returns what each pick yielded.
@@ -59,18 +61,31 @@ func (e *FatalError) Unwrap() error { return e.Err }
 
 // Outlook answers [Store.Look].
 type Outlook struct {
-	// Heads are in order within each task.
-	Heads []planner.Head
-	Due   Due
-	Now   time.Time
+	planner.Findings
+	Due Due
+	Now time.Time
 	// Cost is the time that the server spent.
 	Cost time.Duration
 }
 
 // Due says when each kind of upkeep is next needed. A zero time is never.
-type Due struct{ Schedule, Job, Marker time.Time }
+type Due struct {
+	Schedule, Job, Marker, LimitChange time.Time
+	// JobTasks are the tasks whose jobs are due now. They and Job come from the planner, not the store.
+	JobTasks []string
+}
 
-func (d Due) first() time.Time { return earliest(d.Schedule, d.Job, d.Marker) }
+func (d Due) all() []time.Time { return []time.Time{d.Schedule, d.Job, d.Marker, d.LimitChange} }
+func (d Due) first() time.Time { return planner.Earliest(d.all()...) }
+
+// Advanced answers [Store.Advance].
+type Advanced struct {
+	Markers int
+	// Busy says that another worker was advancing, so nothing was done.
+	Busy bool
+	// Woken is as in [Settled].
+	Woken *string
+}
 
 // Yield is what one pick of a claim came to.
 type Yield struct {
@@ -85,8 +100,10 @@ type Settled struct {
 	Pending []*Job
 	// Failed jobs are to be retried, and Dead ones are not.
 	Failed, Dead []*Job
-	// NewWork says that jobs may have become ready.
-	NewWork bool
+	// Woken is the task that has new jobs: "" for any, and nil for none.
+	Woken *string
+	// Marked says that there may be upkeep to do.
+	Marked bool
 }
 
 // Activity is what a worker did for one task since it last said.

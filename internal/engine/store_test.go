@@ -44,6 +44,7 @@ type memoryStore struct {
 	rows      []*row // oldest first
 	leases    map[int64]time.Time
 	lastLease int64
+	servedAt  map[planner.Stream]time.Time
 	startedAt time.Time
 	script    func(method string) fault
 	calls     map[string]int
@@ -52,7 +53,7 @@ type memoryStore struct {
 const lease = 30 * time.Second
 
 func newMemoryStore() *memoryStore {
-	return &memoryStore{leases: map[int64]time.Time{}, calls: map[string]int{}, startedAt: time.Now().Add(-time.Hour)}
+	return &memoryStore{servedAt: map[planner.Stream]time.Time{}, leases: map[int64]time.Time{}, calls: map[string]int{}, startedAt: time.Now().Add(-time.Hour)}
 }
 
 func (s *memoryStore) locked(fn func()) {
@@ -118,26 +119,32 @@ func (s *memoryStore) call(ctx context.Context, method string, effect func()) er
 	return nil
 }
 
-func compareStreams(a, b planner.Stream) int {
-	return cmp.Or(cmp.Compare(a.Priority, b.Priority), cmp.Compare(a.Group, b.Group))
-}
-
+// Look ignores cursors and limits on its size. A group's turn is from when it was last served.
 func (s *memoryStore) Look(ctx context.Context, survey planner.Survey, _ time.Time) (o engine.Outlook, err error) {
 	err = s.call(ctx, "Look", func() {
-		o.Now = time.Now()
-		for _, after := range survey.After {
-			var heads []planner.Head
-			seen := map[planner.Stream]bool{}
-			for _, r := range s.rows {
-				if r.free() && r.Task == after.Task && r.Priority < survey.Below && compareStreams(r.Stream, after) > 0 && !seen[r.Stream] {
-					seen[r.Stream], heads = true, append(heads, planner.Head{Stream: r.Stream, Position: r.Position})
-				}
+		o.Now, o.JobDues = time.Now(), make([]time.Time, len(survey.Tasks))
+		seen := map[planner.Stream]bool{}
+		for _, r := range s.rows {
+			if !r.free() || seen[r.Stream] || !slices.Contains(survey.Tasks, r.Task) {
+				continue
 			}
-			slices.SortFunc(heads, func(a, b planner.Head) int { return compareStreams(a.Stream, b.Stream) })
-			o.Heads = append(o.Heads, heads[:min(len(heads), survey.Page)]...)
+			seen[r.Stream] = true
+			level := planner.Level{Task: r.Task, Priority: r.Priority, Head: r.Position}
+			if r.Group != "" {
+				level.Head, level.FirstTurn = planner.Position{}, r.Position
+				o.Streams = append(o.Streams, planner.GroupStream{Stream: r.Stream, TurnAt: s.servedAt[turnOf(r.Stream)], From: r.Position})
+			}
+			o.Levels = append(o.Levels, level)
 		}
+		slices.SortFunc(o.Streams, func(a, b planner.GroupStream) int {
+			return cmp.Or(cmp.Compare(a.Priority, b.Priority), a.TurnAt.Compare(b.TurnAt), cmp.Compare(a.Group, b.Group))
+		})
 	})
 	return o, err
+}
+
+func turnOf(s planner.Stream) planner.Stream {
+	return planner.Stream{Priority: s.Priority, Group: s.Group}
 }
 
 // pick returns the rows that each pick finds, total of them at most.
@@ -174,6 +181,7 @@ func (s *memoryStore) Claim(ctx context.Context, c planner.Claim) ([]engine.Yiel
 		for i, rows := range s.pick(c.Picks, c.Total) {
 			for _, r := range rows {
 				r.lease, s.leases[s.lastLease] = s.lastLease, time.Now().Add(lease)
+				s.servedAt[turnOf(r.Stream)] = time.Now()
 				yields[i].Jobs = append(yields[i].Jobs, &engine.Job{Stream: &r.Stream, Position: r.Position, Lease: r.lease})
 			}
 		}

@@ -18,7 +18,9 @@ func (e *Engine) sweep(ctx, working context.Context, interval time.Duration) {
 		cancel()
 		e.mu.Lock()
 		connected := e.connected
+		e.swept = e.swept || !more
 		e.mu.Unlock()
+		e.stateChanged.raise()
 		if err == nil || !connected {
 			failures = 0
 		} else if failures++; failures == sweepFailures {

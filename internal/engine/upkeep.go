@@ -3,6 +3,8 @@ package engine
 import (
 	"context"
 	"time"
+
+	"github.com/pgwork/pgwork/internal/planner"
 )
 
 const (
@@ -12,14 +14,14 @@ const (
 	busyRetry = 2 * time.Millisecond
 )
 
-// upkeep is the loop that makes jobs ready: it fires schedules, promotes delayed jobs, and advances
-// lanes and parents. The claimer's looks tell it what is due. Each chore fails apart from the others.
+// upkeep is the loop that makes jobs ready: it fires schedules, promotes delayed jobs, advances
+// lanes and parents, and applies changed limits. The claimer's looks tell it what is due. Each chore fails apart from the others.
 type upkeep struct {
 	engine     *Engine
 	requests   chan upkeepRequest
 	promotions int
-	failures   [3]int // in a row, by chore
-	retryAt    [3]time.Time
+	failures   [4]int // in a row, by chore
+	retryAt    [4]time.Time
 }
 
 type upkeepRequest struct {
@@ -30,6 +32,9 @@ type upkeepRequest struct {
 
 type upkeepResult struct {
 	changed bool
+	// promoted are the tasks whose delayed jobs, due from promotedFrom on, may have become ready.
+	promoted     []string
+	promotedFrom time.Time
 	// retryAt is set if something was left undone that only needs another try.
 	retryAt time.Time
 }
@@ -57,19 +62,33 @@ func (u *upkeep) pass(ctx context.Context, r upkeepRequest) (result upkeepResult
 	e := u.engine
 	promote := func(ctx context.Context, floor time.Time) (int, error) {
 		u.promotions++
-		return e.Store.Promote(ctx, floor, u.promotions%4 == 1) // the search for urgent jobs is costly
+		result.promoted, result.promotedFrom = r.Due.JobTasks, r.Due.Job
+		return e.Store.Promote(ctx, r.Due.JobTasks, floor, u.promotions%4 == 1) // the search for urgent jobs is costly
 	}
 	advance := func(ctx context.Context, floor time.Time) (int, error) {
-		markers, busy, err := e.Store.Advance(ctx, floor)
-		if busy {
-			result.retryAt = earliest(result.retryAt, time.Now().Add(busyRetry))
+		advanced, err := e.Store.Advance(ctx, floor)
+		if advanced.Woken != nil {
+			e.Wake(*advanced.Woken)
 		}
-		return markers, err
+		if advanced.Busy {
+			result.retryAt = planner.Earliest(result.retryAt, time.Now().Add(busyRetry))
+		}
+		return advanced.Markers, err
 	}
+	wakingAll := func(do func(context.Context, time.Time) (int, error)) func(context.Context, time.Time) (int, error) {
+		return func(ctx context.Context, floor time.Time) (int, error) {
+			n, err := do(ctx, floor)
+			if n > 0 {
+				e.Wake("")
+			}
+			return n, err
+		}
+	}
+	applyLimits := func(ctx context.Context, _ time.Time) (int, error) { return e.Store.ApplyLimitChanges(ctx) }
 	for i, chore := range []struct {
 		due time.Time
 		do  func(ctx context.Context, floor time.Time) (int, error)
-	}{{r.Due.Schedule, e.FireSchedules}, {r.Due.Job, promote}, {r.Due.Marker, advance}} {
+	}{{r.Due.Schedule, wakingAll(e.FireSchedules)}, {r.Due.Job, promote}, {r.Due.Marker, advance}, {r.Due.LimitChange, wakingAll(applyLimits)}} {
 		if chore.due.IsZero() || chore.due.After(r.Now) {
 			continue
 		}
@@ -85,7 +104,7 @@ func (u *upkeep) pass(ctx context.Context, r upkeepRequest) (result upkeepResult
 			u.retryAt[i] = time.Now().Add(RetryDelay(u.failures[i]))
 			u.failures[i]++
 		}
-		result.retryAt = earliest(result.retryAt, u.retryAt[i])
+		result.retryAt = planner.Earliest(result.retryAt, u.retryAt[i])
 	}
 	return result
 }

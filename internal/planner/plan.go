@@ -5,15 +5,37 @@ import (
 	"time"
 )
 
-// maxTurns is how many groups or priorities share one claim.
-const maxTurns = 256
+// turn is one group at one priority: what takes turns with the others.
+type turn struct {
+	priority     int64
+	group        string
+	at, servedAt time.Time
+	first        bool // it goes ahead of the line; see passingOver
+	streams      []*stream
+}
+
+func (t *turn) rank() int {
+	if t.first {
+		return 0
+	}
+	return 1
+}
+
+type stream struct {
+	Stream
+	task  *task
+	from  Position
+	level *level // nil for a group's
+	done  bool
+}
 
 // Plan shares one claim among streams. Call Peek, and Share if that asks for anything; then Claim and Record.
 type Plan struct {
 	Demand
 	planner    *Planner
-	turns      []*turn
 	candidates []candidate // in the order of their turns
+	// checked are streams that the claim only puts off, if their groups are held.
+	checked []candidate
 	// order names, job by job, the candidate that is to run next.
 	order []int
 }
@@ -27,44 +49,84 @@ type candidate struct {
 	quota int
 }
 
+func (p *Planner) usable(want Demand) Demand {
+	if p.onlyLimited {
+		want.Slots = min(want.Slots, want.Room)
+	}
+	return want
+}
+
+// HasWork reports whether another survey and claim are likely to yield anything.
+func (p *Planner) HasWork(want Demand, now time.Time) bool {
+	for _, t := range p.tasks {
+		if t.setAside && want.Slots > 0 && t.allowed(want, now) {
+			return true
+		}
+	}
+	return p.usable(want).Slots > 0 && (p.incomplete || p.Plan(Demand{1, want.Room}, now) != nil)
+}
+
 // Plan chooses the streams that are next in line. It returns nil if there are none.
 func (p *Planner) Plan(want Demand, now time.Time) *Plan {
-	horizon := noPriority // beyond it, better streams may be unlisted
-	for _, last := range p.unlisted {
-		horizon = min(horizon, last.Priority)
-	}
-	plan := &Plan{Demand: want, planner: p}
+	plan := &Plan{Demand: p.usable(want), planner: p}
+	turns := 0
 	for _, t := range p.turns {
-		if t.priority > horizon || len(plan.turns) >= min(want.Slots, maxTurns) {
-			break
+		list := &plan.candidates
+		if turns >= min(plan.Slots, maxTurns) || p.passingOver && turns > 0 && !t.first {
+			if list = &plan.checked; !p.passingOver {
+				break
+			}
 		}
 		before := len(plan.candidates)
 		for _, s := range t.streams {
-			if !p.waiting(s.Stream, now) && (want.Room > 0 || !s.limited) {
-				plan.candidates = append(plan.candidates, candidate{stream: s, turn: t})
+			if !s.done && s.task.allowed(want, now) {
+				*list = append(*list, candidate{stream: s, turn: t})
 			}
 		}
 		if len(plan.candidates) > before {
-			plan.turns = append(plan.turns, t)
+			turns++
 		}
 	}
-	switch len(plan.candidates) {
-	case 0:
+	if len(plan.candidates) == 0 {
 		return nil
-	case 1:
-		only := &plan.candidates[0]
-		only.quota, only.more = plan.most(only), true
+	}
+	if n := len(plan.candidates); n == 1 || n == turns && n >= min(plan.Slots, evenShareTurns) && len(plan.levels()) == 1 {
+		plan.shareEvenly()
 	}
 	return plan
+}
+
+// evenShareTurns is how many groups make a peek cost more than the jobs that a claim misses without it.
+const evenShareTurns = 32
+
+// shareEvenly sets the quotas as if every candidate had jobs enough.
+func (p *Plan) shareEvenly() {
+	if len(p.candidates) == 1 {
+		p.candidates[0].quota, p.candidates[0].more = p.most(&p.candidates[0]), true
+		return
+	}
+	for i, slots := 0, float64(p.Slots); slots > 1e-6 && len(p.order) < p.planner.maxJobs; i = (i + 1) % len(p.candidates) {
+		slots -= p.give(i)
+	}
+	for i := range p.candidates {
+		p.candidates[i].more = true
+	}
+}
+
+// give adds a job to a candidate's quota, and returns how much of a slot that takes.
+func (p *Plan) give(i int) float64 {
+	p.candidates[i].quota++
+	p.order = append(p.order, i)
+	return 1 / float64(p.candidates[i].task.batchSize)
 }
 
 // most is how many jobs a candidate could fill the demand with.
 func (p *Plan) most(c *candidate) int {
 	slots := p.Slots
-	if c.limited {
+	if c.task.limited {
 		slots = min(slots, p.Room)
 	}
-	return min(slots*c.batchSize, p.planner.maxJobs)
+	return min(slots*c.task.batchSize, p.planner.maxJobs)
 }
 
 // levels splits the candidates by priority.
@@ -84,17 +146,17 @@ func split(all []candidate, together func(a, b *candidate) bool) (parts [][]cand
 }
 
 // Peek says how far to read each stream, and how many jobs in all, before the claim can be shared
-// out: an even share, or more where the last claim took more. A single stream needs no peek.
+// out: an even share, or more where the last claim took more. It returns nil if the claim is shared out already.
 func (p *Plan) Peek() (picks []Pick, total int) {
-	if len(p.candidates) == 1 {
+	if p.candidates[0].quota > 0 {
 		return nil, 0
 	}
 	maxJobs := p.planner.maxJobs
 	for n, level := range p.levels() {
 		for i := range level {
 			c := &level[i]
-			c.depth = min(p.most(c), max(min(p.Slots*c.batchSize, maxJobs)/len(level), c.taken+c.taken/2, 2)+1)
-			picks = append(picks, Pick{Stream: c.Stream, From: c.cursor, Quota: c.depth})
+			c.depth = min(p.most(c), max(min(p.Slots*c.task.batchSize, maxJobs)/len(level), c.expected(len(level)), 2)+1)
+			picks = append(picks, c.pick(c.depth))
 			if n == 0 {
 				total += c.depth
 			}
@@ -103,12 +165,25 @@ func (p *Plan) Peek() (picks []Pick, total int) {
 	return picks, total + min(p.Slots, maxJobs)
 }
 
+// expected is how many jobs a candidate may well yield, among so many of its priority.
+func (c *candidate) expected(among int) int {
+	if c.level != nil {
+		return c.level.taken + c.level.taken/2
+	}
+	return MaxJobs / among / among // a group is not remembered, and one of a few may be a flood
+}
+
+func (c *candidate) pick(quota int) Pick { return Pick{c.Stream, c.from, quota, c.turn.at} }
+
 // Share sets the quotas from what a peek of "total" jobs saw. Each turn gets one job at a time.
 func (p *Plan) Share(seen [][]Position, total int) {
 	for i := range p.candidates {
 		c := &p.candidates[i]
 		total -= len(seen[i])
 		c.seen, c.more = seen[i], len(seen[i]) == c.depth || total == 0
+		if len(c.seen) == 0 && !c.more && c.Group != "" {
+			c.seen = []Position{c.from} // asking for a job makes the claim remove the stream's turn
+		}
 	}
 	slots, first := float64(p.Slots), 0
 	for _, level := range p.levels() {
@@ -124,10 +199,8 @@ func (p *Plan) Share(seen [][]Position, total int) {
 				if slots < 1e-6 || len(p.order) == p.planner.maxJobs {
 					return
 				}
-				c := &p.candidates[line[0]]
-				c.quota++
-				slots -= 1 / float64(c.batchSize)
-				p.order, lines[i] = append(p.order, line[0]), line[1:]
+				slots -= p.give(line[0])
+				lines[i] = line[1:]
 			}
 		}
 		if !complete { // unseen jobs of this priority come before any of the next
@@ -137,7 +210,7 @@ func (p *Plan) Share(seen [][]Position, total int) {
 }
 
 // oldestFirst merges what was seen of one turn's candidates, which are numbered from first. It stops
-// where an unseen job could be next, and reports whether that never happened. A limited stream
+// where an unseen job could be next, and reports whether that never happened. A limited task
 // holds nobody up.
 func oldestFirst(turn []candidate, first int) (line []int, all bool) {
 	type seenJob struct {
@@ -147,7 +220,7 @@ func oldestFirst(turn []candidate, first int) (line []int, all bool) {
 	}
 	var jobs []seenJob
 	for i, c := range turn {
-		cut := c.more && !c.limited
+		cut := c.more && !c.task.limited
 		if cut && len(c.seen) == 0 {
 			return nil, false
 		}
@@ -164,72 +237,4 @@ func oldestFirst(turn []candidate, first int) (line []int, all bool) {
 		}
 	}
 	return line, true
-}
-
-// Claim asks for the quotas. It has no picks if the peek saw nothing.
-func (p *Plan) Claim() Claim {
-	claim := Claim{MaxBytes: MaxBytes}
-	batchSize, numbers := p.planner.maxJobs, make([]int32, len(p.candidates))
-	for i := range p.candidates {
-		if c := &p.candidates[i]; c.quota > 0 {
-			claim.Picks = append(claim.Picks, Pick{Stream: c.Stream, From: c.cursor, Quota: c.quota})
-			claim.Total += c.quota
-			numbers[i] = int32(len(claim.Picks))
-			batchSize = min(batchSize, c.batchSize)
-		}
-	}
-	for _, i := range p.order {
-		claim.Order = append(claim.Order, numbers[i])
-	}
-	claim.Room = p.Room * batchSize
-	return claim
-}
-
-// Record takes in the result of each pick of the claim. It moves cursors on, forgets streams that
-// ran out, and sends the turns that were served to the back.
-func (p *Plan) Record(results []Result, now, dbNow time.Time) {
-	planner, bytes, jobs := p.planner, 0, 0
-	for _, r := range results {
-		bytes, jobs = bytes+r.Bytes, jobs+r.Jobs
-	}
-	if jobs > 0 {
-		planner.maxJobs = min(MaxBytes*jobs/max(bytes, 1)+1, MaxJobs)
-	}
-	for i := range p.candidates {
-		c := &p.candidates[i]
-		var r Result
-		granted := c.quota
-		if granted > 0 {
-			r, results = results[0], results[1:]
-			if c.limited = r.Limit != nil; c.limited {
-				granted = r.Limit.Granted
-				planner.noteLimit(c.Stream, r.Limit, now)
-			}
-		}
-		if c.taken = r.Jobs; r.Jobs > 0 {
-			c.moveTo(r.Last, dbNow)
-			c.served, c.turn.served = true, true
-		}
-		ranOut := c.taken < granted && bytes < MaxBytes || !c.more && c.taken == len(c.seen)
-		crowded := len(planner.streams) > maxStreams && c.quota > 0
-		if ranOut || crowded {
-			planner.remove(c.stream)
-		}
-	}
-	planner.rotate(p.turns)
-}
-
-// InOrder lines up what each pick of a claim yielded, in the order in which the jobs are to start.
-func InOrder[Job any](claim Claim, yielded [][]Job) []Job {
-	if len(yielded) == 1 {
-		return yielded[0]
-	}
-	jobs, next := make([]Job, 0, len(claim.Order)), make([]int, len(yielded))
-	for _, number := range claim.Order {
-		if i := number - 1; next[i] < len(yielded[i]) {
-			jobs = append(jobs, yielded[i][next[i]])
-			next[i]++
-		}
-	}
-	return jobs
 }

@@ -2,22 +2,23 @@
 // then by turns among groups, then by age. It does no I/O and reads no clock.
 //
 // A worker asks for a [Survey], tells the planner what that found, and asks for a [Plan]. After the
-// claim it tells the plan what came of it. All that the planner knows is a hint, which the next
-// survey corrects.
+// claim it tells the plan what came of it. The database says whose turn it is, so all that the planner
+// keeps between surveys is which tasks are worth a look, and where to resume reading.
+//
+// Times named dbNow, and all those of positions and findings, are on the database's clock.
 package planner
 
 import (
 	"cmp"
-	"math"
+	"maps"
+	"slices"
 	"time"
 )
 
+// MaxJobs and MaxBytes bound one claim.
 const (
-	// MaxJobs and MaxBytes bound one claim.
 	MaxJobs  = 5000
 	MaxBytes = 8 << 20
-	// noPriority is worse than any job's.
-	noPriority int64 = math.MaxInt32 + 1
 )
 
 // Stream names the ready jobs of one task, priority and group, which run oldest first.
@@ -27,7 +28,7 @@ type Stream struct {
 	Group    string
 }
 
-// Position is a job's place in its stream.
+// Position is a job's place in its stream, or a turn's in its line.
 type Position struct {
 	DueAt time.Time
 	ID    int64
@@ -38,19 +39,6 @@ func (p Position) Compare(q Position) int {
 	return cmp.Or(p.DueAt.Compare(q.DueAt), cmp.Compare(p.ID, q.ID))
 }
 
-// Head is a stream's first free job.
-type Head struct {
-	Stream
-	Position
-}
-
-// Survey asks for up to Page streams after each of After, with a priority below Below.
-type Survey struct {
-	After []Stream
-	Below int64
-	Page  int
-}
-
 // Demand is what a worker can take, in runs of a handler.
 type Demand struct {
 	Slots int
@@ -58,65 +46,55 @@ type Demand struct {
 	Room int
 }
 
-// Pick asks for up to Quota jobs of a stream, from a position on.
-type Pick struct {
-	Stream
-	From  Position
-	Quota int
-}
-
-// Claim is a request for jobs. Room bounds those of them that a limit governs. The job that
-// reaches MaxBytes is the last.
-type Claim struct {
-	Picks                 []Pick
-	Total, Room, MaxBytes int
-	// Order numbers the picks from 1, job by job, in the order in which limits are to be shared.
-	// It is nil for a single pick.
-	Order []int32
-}
-
-// Result is what one pick of a claim came to.
-type Result struct {
-	Jobs, Bytes int
-	Last        Position
-	// Limit is nil unless a limit, a pause or a snooze governs the stream.
-	Limit *Limit
-}
-
-// Limit is what a limit did to a pick.
-type Limit struct {
-	// Granted is the quota that was left to the pick.
-	Granted int `json:"granted"`
-	// Spent is "task" or "group" if that may start nothing now.
-	Spent string `json:"spent"`
-	// Wait is the seconds until it may, or 0 if that takes the end of a job.
-	Wait float64 `json:"wait"`
-}
-
-// Planner is one worker's view of the streams that have jobs. It is not safe for concurrent use.
+// Planner is one worker's view of the work that there is. It is not safe for concurrent use.
 type Planner struct {
-	batchSizes map[string]int // by task
-	maxJobs    int            // as many as fitted MaxBytes last time
-
-	streams map[Stream]*stream
-	byKey   map[turnKey]*turn
-	turns   []*turn // by priority; within one, the longest unserved first
-	emptied []*stream
-	// unlisted holds, for each task whose survey filled its page, the last stream listed.
-	unlisted map[string]Stream
-
-	waits       map[scope]wait
+	tasks       map[string]*task
+	names       []string // sorted
 	longestWait time.Duration
+	maxJobs     int // as many as fitted MaxBytes last time
+
+	// turns are what the last survey found and no claim has used up, in the order to be served.
+	turns []*turn
+	// incomplete says that a survey would find more than those.
+	incomplete bool
+	// onlyLimited says that limits governed all of the last claim, so claiming ahead would yield nothing.
+	onlyLimited bool
+	// passingOver says that most groups in the last claim turned out to be held, as after a bulk
+	// enqueue for such groups. Claims then put off many at a time, and serve the newest turns meanwhile.
+	passingOver bool
 }
 
-// New returns a planner for the tasks whose batch sizes are given. It asks again for jobs that a
+type task struct {
+	batchSize int
+	levels    map[int64]*level // by priority
+	// activeUntil is how long every survey includes the task. Otherwise only a poll does.
+	activeUntil     time.Time
+	jobDue, turnDue time.Time
+	// hadWork says that its last survey found some, and setAside that a limit has kept it waiting since.
+	hadWork, setAside bool
+	limited           bool
+	wait              wait
+}
+
+// New returns a planner for the tasks whose batch sizes are given. It asks again for a task that a
 // limit has refused after longestWait at most, since a limit may change without notice.
 func New(batchSizes map[string]int, longestWait time.Duration) *Planner {
-	return &Planner{
-		batchSizes: batchSizes, maxJobs: MaxJobs, longestWait: longestWait,
-		streams: map[Stream]*stream{}, byKey: map[turnKey]*turn{}, unlisted: map[string]Stream{}, waits: map[scope]wait{},
+	p := &Planner{tasks: map[string]*task{}, names: slices.Sorted(maps.Keys(batchSizes)), longestWait: longestWait, maxJobs: MaxJobs}
+	for name, size := range batchSizes {
+		p.tasks[name] = &task{batchSize: size, levels: map[int64]*level{}}
 	}
+	return p
 }
 
 // ClaimFailed makes the next claim a single job, in case the last was too much for the network.
 func (p *Planner) ClaimFailed() { p.maxJobs = 1 }
+
+// Earliest treats the zero time as never.
+func Earliest(times ...time.Time) (first time.Time) {
+	for _, t := range times {
+		if !t.IsZero() && (first.IsZero() || t.Before(first)) {
+			first = t
+		}
+	}
+	return first
+}

@@ -3,7 +3,6 @@ package planner_test
 import (
 	"cmp"
 	"fmt"
-	"maps"
 	"slices"
 	"testing"
 	"time"
@@ -20,13 +19,15 @@ var now = time.Unix(1000, 0)
 type backlog struct {
 	*planner.Planner
 	jobs     map[planner.Stream][]planner.Position
-	limits   map[string]*planner.Limit // by group
+	limits   map[string]*planner.Limit // by task or group
 	jobBytes int
 	lastID   int64
+	claims   time.Duration            // each takes a nanosecond
+	served   map[string]time.Duration // by group, since the epoch
 }
 
 func newBacklog(batchSizes map[string]int) *backlog {
-	return &backlog{Planner: planner.New(batchSizes, time.Second), jobs: map[planner.Stream][]planner.Position{}, jobBytes: 1}
+	return &backlog{Planner: planner.New(batchSizes, time.Second), jobs: map[planner.Stream][]planner.Position{}, jobBytes: 1, served: map[string]time.Duration{}}
 }
 
 func (b *backlog) add(task string, priority int64, group string, n int) {
@@ -37,26 +38,31 @@ func (b *backlog) add(task string, priority int64, group string, n int) {
 	}
 }
 
-func compare(a, b planner.Stream) int {
-	return cmp.Or(cmp.Compare(a.Priority, b.Priority), cmp.Compare(a.Group, b.Group))
-}
-
-func (b *backlog) survey(at time.Time) {
-	survey := b.Survey(true, at)
-	var heads []planner.Head
-	for _, after := range survey.After {
-		listed := 0
-		for _, s := range slices.SortedFunc(maps.Keys(b.jobs), compare) {
-			if s.Task == after.Task && compare(s, after) > 0 && len(b.jobs[s]) > 0 && listed < survey.Page {
-				heads, listed = append(heads, planner.Head{Stream: s, Position: b.jobs[s][0]}), listed+1
-			}
+// survey lists every stream that isn't held. A group's turn is from when it was last served.
+func (b *backlog) survey(at time.Time) planner.Survey {
+	survey := b.Survey(planner.Scope{AllTasks: true}, planner.Demand{Slots: 10, Room: 10}, at, at)
+	found := planner.Findings{JobDues: make([]time.Time, len(survey.Tasks))}
+	for s, jobs := range b.jobs {
+		switch {
+		case len(jobs) == 0 || !slices.Contains(survey.Tasks, s.Task):
+		case s.Group == "":
+			found.Levels = append(found.Levels, planner.Level{Task: s.Task, Priority: s.Priority, Head: jobs[0]})
+		default:
+			turnAt := jobs[0].DueAt.Add(b.served[s.Group])
+			found.Streams = append(found.Streams, planner.GroupStream{Stream: s, TurnAt: turnAt, From: jobs[0], Newest: survey.NewestToo && s.Group == "new"})
 		}
 	}
-	b.Learn(survey, heads, at)
+	slices.SortFunc(found.Streams, func(a, b planner.GroupStream) int {
+		return cmp.Or(cmp.Compare(a.Priority, b.Priority), a.TurnAt.Compare(b.TurnAt), cmp.Compare(a.Group, b.Group))
+	})
+	b.Learn(survey, found, at, at)
+	return survey
 }
 
 // claim returns the ids of one claim's jobs, in the order in which they would start.
 func (b *backlog) claim(slots int, at time.Time) []int64 {
+	b.claims++
+	at = at.Add(b.claims)
 	b.survey(at)
 	plan := b.Plan(planner.Demand{Slots: slots, Room: slots}, at)
 	if plan == nil {
@@ -75,10 +81,11 @@ func (b *backlog) claim(slots int, at time.Time) []int64 {
 	claim := plan.Claim()
 	results, yielded := make([]planner.Result, len(claim.Picks)), make([][]int64, len(claim.Picks))
 	for i, pick := range claim.Picks {
-		if results[i].Limit = b.limits[pick.Group]; results[i].Limit != nil {
-			pick.Quota = results[i].Limit.Granted
+		if results[i].Limit = cmp.Or(b.limits[pick.Task], b.limits[pick.Group]); results[i].Limit != nil {
+			pick.Quota = 0
 		}
 		for _, job := range first(pick) {
+			b.served[pick.Group] = at.Sub(job.DueAt)
 			yielded[i], results[i].Last = append(yielded[i], job.ID), job
 		}
 		n := len(yielded[i])
@@ -132,25 +139,52 @@ func TestClaimsShrinkToFitLargeJobsAndAfterAFailure(t *testing.T) {
 	assert.Len(t, b.claim(10, now), 1)
 }
 
-func TestAGroupThatALimitRefusedIsLeftAloneUntilItMayRun(t *testing.T) {
+func TestATaskThatALimitRefusedIsLeftAloneUntilItMayRun(t *testing.T) {
 	b := newBacklog(twoTasks)
-	b.add("a", 0, "g", 10)
-	b.limits = map[string]*planner.Limit{"g": {Spent: "group", Wait: 0.5}}
+	b.add("a", 0, "", 10)
+	b.limits = map[string]*planner.Limit{"a": {ByTask: true, TaskHeld: true, TaskWait: new(0.5)}}
 	require.Empty(t, b.claim(5, now))
 	b.limits = nil
-	assert.Equal(t, now.Add(500*time.Millisecond), b.NextWaitEnd(now))
-	assert.Empty(t, b.claim(5, now.Add(400*time.Millisecond)))
-	assert.Len(t, b.claim(5, now.Add(500*time.Millisecond)), 5)
+	assert.WithinDuration(t, now.Add(500*time.Millisecond), b.NextWaitEnd(now), time.Microsecond)
+	assert.Equal(t, []string{"b"}, b.survey(now).Tasks)
+	assert.False(t, b.HasWork(planner.Demand{Slots: 5, Room: 5}, now.Add(400*time.Millisecond)))
+	assert.True(t, b.HasWork(planner.Demand{Slots: 5, Room: 5}, now.Add(501*time.Millisecond)))
+	assert.Len(t, b.claim(5, now.Add(501*time.Millisecond)), 5)
 }
 
-func TestStreamsBeyondOnePageAreAllServed(t *testing.T) {
+func TestNewWorkPassesALineOfGroupsThatTurnOutToBeHeld(t *testing.T) {
 	b := newBacklog(twoTasks)
-	for i := range 1200 {
+	b.limits = map[string]*planner.Limit{}
+	for i := range 1000 {
 		b.add("a", 0, fmt.Sprint(i), 1)
+		b.limits[fmt.Sprint(i)] = &planner.Limit{GroupHeld: true}
 	}
-	var ran []int64
-	for range 20 {
-		ran = append(ran, b.claim(200, now)...)
+	b.add("a", 0, "new", 1)
+	require.Empty(t, b.claim(5, now))
+	assert.Equal(t, []int64{1001}, b.claim(5, now))
+}
+
+func TestOnlyTasksThatShowSignsOfWorkAreSurveyed(t *testing.T) {
+	p := planner.New(map[string]int{"delayed": 1, "quiet": 1, "woken": 1}, time.Second)
+	surveyed := func(after time.Duration) []string {
+		return p.Survey(planner.Scope{}, planner.Demand{Slots: 1}, now.Add(after), now.Add(after)).Tasks
 	}
-	assert.Len(t, ran, 1200)
+	poll := p.Survey(planner.Scope{AllTasks: true}, planner.Demand{Slots: 1}, now, now)
+	p.Learn(poll, planner.Findings{JobDues: []time.Time{now.Add(time.Minute), {}, {}}}, now, now)
+	assert.Empty(t, surveyed(0))
+	p.Wake("woken", now)
+	assert.Equal(t, []string{"woken"}, surveyed(0))
+	assert.Equal(t, []string{"delayed"}, surveyed(time.Minute))
+}
+
+func TestCursorsFollowClaimsAndGoBackForPromotedJobs(t *testing.T) {
+	b := newBacklog(twoTasks)
+	b.add("a", 0, "", 10)
+	b.claim(4, now)
+	cursor := func() planner.Position {
+		return b.Survey(planner.Scope{}, planner.Demand{}, now, now).Cursors[0][0].Job
+	}
+	assert.EqualValues(t, 4, cursor().ID)
+	b.Rewind("a", time.Unix(-5, 0))
+	assert.Equal(t, planner.Position{DueAt: time.Unix(-5, 0)}, cursor())
 }

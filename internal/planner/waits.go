@@ -1,72 +1,52 @@
 package planner
 
-import (
-	"maps"
-	"time"
-)
+import "time"
 
-// scope is a task or a group.
-type scope struct{ task, group string }
-
-// wait keeps a worker from asking for jobs that a limit won't give it.
+// wait keeps a worker from asking for a task that a limit or a pause won't give it. Groups need
+// none: the database puts off their turns.
 type wait struct {
 	until time.Time
 	// backoff is set where the limit waits for a job to end, which may happen unseen on another worker.
 	backoff time.Duration
 }
 
-func (p *Planner) waiting(s Stream, now time.Time) bool {
-	return len(p.waits) > 0 && (p.waits[scope{task: s.Task}].until.After(now) || p.waits[scope{group: s.Group}].until.After(now))
+func (t *task) waiting(now time.Time) bool { return t.wait.until.After(now) }
+
+// allowed reports whether the task's limit may let a claim take any of its jobs.
+func (t *task) allowed(want Demand, now time.Time) bool {
+	return !t.waiting(now) && (want.Room > 0 || !t.limited)
 }
 
-func (p *Planner) noteLimit(s Stream, l *Limit, now time.Time) {
-	if l.Spent == "" {
-		return
+func (p *Planner) holdTask(t *task, l *Limit, now time.Time) {
+	if l.TaskWait != nil {
+		t.wait = wait{until: now.Add(min(time.Duration(*l.TaskWait*float64(time.Second)), p.longestWait))}
+	} else if !t.waiting(now) {
+		backoff := min(max(2*t.wait.backoff, 25*time.Millisecond), p.longestWait)
+		t.wait = wait{until: now.Add(backoff), backoff: backoff}
 	}
-	key := scope{group: s.Group}
-	if l.Spent == "task" {
-		key = scope{task: s.Task}
-	}
-	if l.Wait > 0 {
-		p.waits[key] = wait{until: now.Add(min(time.Duration(l.Wait*float64(time.Second)), p.longestWait))}
-	} else if old := p.waits[key]; !old.until.After(now) {
-		backoff := min(max(2*old.backoff, 25*time.Millisecond), p.longestWait)
-		p.waits[key] = wait{until: now.Add(backoff), backoff: backoff}
-	}
+	t.setAside = true
 }
 
-// JobEnded ends the waits for a job of this stream to end.
-func (p *Planner) JobEnded(s Stream) {
-	for _, key := range []scope{{task: s.Task}, {group: s.Group}} {
-		if p.waits[key].backoff > 0 {
-			delete(p.waits, key)
-		}
+// JobEnded ends a task's wait for one of its jobs to end.
+func (p *Planner) JobEnded(task string) {
+	if t := p.tasks[task]; t.wait.backoff > 0 {
+		t.wait = wait{}
 	}
-}
-
-// GroupSnoozed passes over a group for a while.
-func (p *Planner) GroupSnoozed(group string, d time.Duration, now time.Time) {
-	p.waits[scope{group: group}] = wait{until: now.Add(min(d, p.longestWait))}
 }
 
 // LimitsChanged forgets all that limits have said.
 func (p *Planner) LimitsChanged() {
-	clear(p.waits)
-	for _, s := range p.streams {
-		s.limited = false
+	p.onlyLimited = false
+	for _, t := range p.tasks {
+		t.wait, t.limited = wait{}, false
 	}
-}
-
-// pruneWaits drops those that ended long enough ago for their backoff not to matter.
-func (p *Planner) pruneWaits(now time.Time) {
-	maps.DeleteFunc(p.waits, func(_ scope, w wait) bool { return now.Sub(w.until) > time.Second })
 }
 
 // NextWaitEnd returns when the first wait that ends after "since" does, or zero.
 func (p *Planner) NextWaitEnd(since time.Time) (next time.Time) {
-	for _, w := range p.waits {
-		if w.until.After(since) && (next.IsZero() || w.until.Before(next)) {
-			next = w.until
+	for _, t := range p.tasks {
+		if t.waiting(since) {
+			next = Earliest(next, t.wait.until)
 		}
 	}
 	return next

@@ -13,39 +13,6 @@ import (
 	"github.com/pgwork/pgwork/internal/planner"
 )
 
-// Look implements [engine.Store].
-func (w *Worker) Look(ctx context.Context, s planner.Survey, floor time.Time) (o engine.Outlook, err error) {
-	var (
-		tasks, groups                  []string
-		priorities, ids                []int64
-		dueAts                         []time.Time
-		jobDue, markerDue, scheduleDue pgtype.Timestamptz
-	)
-	tx := w.begin()
-	names, fields := columnsOf([]arg{
-		{"tasks", &tasks}, {"priorities", &priorities}, {"groups", &groups}, {"due_ats", &dueAts}, {"ids", &ids},
-		{"job_due", &jobDue}, {"marker_due", &markerDue}, {"schedule_due", &scheduleDue}, {"now", &o.Now}, {"cost_ns", (*int64)(&o.Cost)},
-	})
-	tx.call(names, "look", []arg{
-		{"own_tasks", w.taskNames}, {"own_schedules", w.scheduleNames}, {"floor", floor},
-		{"surveyed", column(s.After, func(s planner.Stream) string { return s.Task })},
-		{"after_priorities", column(s.After, func(s planner.Stream) int64 { return s.Priority })},
-		{"after_groups", column(s.After, func(s planner.Stream) string { return s.Group })},
-		{"below", s.Below}, {"page", s.Page},
-	}).QueryRow(into(fields...))
-	if err := tx.commit(ctx); err != nil {
-		return o, err
-	}
-	for i, task := range tasks {
-		o.Heads = append(o.Heads, planner.Head{
-			Stream:   planner.Stream{Task: task, Priority: priorities[i], Group: groups[i]},
-			Position: planner.Position{DueAt: dueAts[i], ID: ids[i]},
-		})
-	}
-	o.Due = engine.Due{Job: jobDue.Time, Marker: markerDue.Time, Schedule: scheduleDue.Time}
-	return o, nil
-}
-
 // pickArgs returns the arguments that peek and claim_jobs share, and then the others.
 func pickArgs(picks []planner.Pick, quotas string, others ...arg) []arg {
 	return append([]arg{
@@ -88,15 +55,20 @@ func (w *Worker) Claim(ctx context.Context, c planner.Claim) ([]engine.Yield, er
 	names, fields := row.columns()
 	tx := w.begin()
 	tx.call(names, "claim_jobs", pickArgs(c.Picks, "quotas",
+		arg{"turn_ats", column(c.Picks, func(p planner.Pick) time.Time { return p.TurnAt })},
 		arg{"worker_id", w.id}, arg{"lease_for", w.Lease}, arg{"total", c.Total}, arg{"room", c.Room},
 		arg{"max_bytes", c.MaxBytes}, arg{"job_order", c.Order},
 	)).Query(func(rows pgx.Rows) error {
 		i := 0
 		_, err := pgx.ForEachRow(rows, fields, func() error {
+			if !row.id.Valid {
+				return readLimits(row.details, yields)
+			}
 			if !row.isOf(&c.Picks[i].Stream) {
 				i = numbers[planner.Stream{Task: string(row.task), Priority: row.priority.Int64, Group: string(row.group)}]
 			}
-			return row.addTo(&yields[i], &c.Picks[i].Stream)
+			row.addTo(&yields[i], &c.Picks[i].Stream)
+			return nil
 		})
 		for _, y := range yields {
 			slices.SortFunc(y.Jobs, func(a, b *engine.Job) int { return a.Compare(b.Position) })
@@ -104,6 +76,15 @@ func (w *Worker) Claim(ctx context.Context, c planner.Claim) ([]engine.Yield, er
 		return err
 	})
 	return yields, tx.commit(ctx)
+}
+
+func readLimits(text []byte, yields []engine.Yield) error {
+	var limits []*planner.Limit
+	err := json.Unmarshal(text, &limits)
+	for i, limit := range limits {
+		yields[i].Limit = limit
+	}
+	return err
 }
 
 // claimRow is a row of claim_jobs. Its DriverBytes last until the next row is read.
@@ -130,14 +111,11 @@ func (r *claimRow) isOf(s *planner.Stream) bool {
 }
 
 var crashRecords = map[string]engine.CrashRecord{
-	"crashed": engine.Crashed, "suspect": engine.Suspect, "last_chance": engine.LastChance, "guilty": engine.LastChance,
+	"crashed": engine.Crashed, "suspect": engine.Suspect, "likely_suspect": engine.LikelySuspect,
+	"prime_suspect": engine.PrimeSuspect, "last_chance": engine.LastChance, "guilty": engine.LastChance,
 }
 
-// addTo adds the row's job to a yield, or what it says of a limit.
-func (r *claimRow) addTo(y *engine.Yield, stream *planner.Stream) error {
-	if !r.id.Valid {
-		return json.Unmarshal(r.details, &y.Limit)
-	}
+func (r *claimRow) addTo(y *engine.Yield, stream *planner.Stream) {
 	if len(r.spare) == 0 {
 		r.spare = make([]engine.Job, min(1+len(y.Jobs), 128))
 	}
@@ -150,5 +128,4 @@ func (r *claimRow) addTo(y *engine.Yield, stream *planner.Stream) error {
 	if r.crashRecord != nil {
 		job.Crashes = crashRecords[string(r.crashRecord)]
 	}
-	return nil
 }

@@ -2,6 +2,8 @@ package store
 
 import (
 	"context"
+	"maps"
+	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgtype"
@@ -35,12 +37,13 @@ func (w *Worker) Settle(ctx context.Context, jobs []*engine.Job, closing []int64
 	all := append(described, plain...)
 	tasks, payloads, options := jobColumns(then)
 
+	taskNames, groupNames := namesOf(jobs)
 	var pending, failed, dead []int
 	tx := w.begin()
 	if len(described) > 0 { // a job's Then may be large, and outcomes that always time out would never be stored
 		tx.queue(`set local statement_timeout = 0`)
 	}
-	tx.call("pending, failed, dead, new_work", "settle_jobs", []arg{
+	tx.call("pending, failed, dead, woken, marked", "settle_jobs", []arg{
 		{"ids", column(all, func(j *engine.Job) int64 { return j.ID })},
 		{"leases", column(all, func(j *engine.Job) int64 { return j.Lease })},
 		{"outcomes", column(described, func(j *engine.Job) string { return outcomeNames[j.Outcome.Kind] })},
@@ -51,14 +54,25 @@ func (w *Worker) Settle(ctx context.Context, jobs []*engine.Job, closing []int64
 		{"results::text[]::json[]", column(described, func(j *engine.Job) *string { return nullIfZero(report(j).Result) })},
 		{"addresses", column(plain, address)},
 		{"then_owners", owners}, {"then_tasks", tasks}, {"then_payloads", payloads}, {"then_options", options},
-		{"closing", closing},
-	}).QueryRow(into(&pending, &failed, &dead, &s.NewWork))
+		{"closing", closing}, {"task_names", taskNames}, {"group_names", groupNames},
+	}).QueryRow(into(&pending, &failed, &dead, &s.Woken, &s.Marked))
 	if err := tx.commit(ctx); err != nil {
 		return engine.Settled{}, err
 	}
 	numbered := func(n int) *engine.Job { return all[n-1] }
 	s.Pending, s.Failed, s.Dead = column(pending, numbered), column(failed, numbered), column(dead, numbered)
 	return s, nil
+}
+
+// namesOf returns the jobs' tasks and groups, each once.
+func namesOf(jobs []*engine.Job) (tasks, groups []string) {
+	taskSet, groupSet := map[string]bool{}, map[string]bool{}
+	for i, job := range jobs {
+		if i == 0 || job.Stream != jobs[i-1].Stream {
+			taskSet[job.Task], groupSet[job.Group] = true, true
+		}
+	}
+	return slices.Collect(maps.Keys(taskSet)), slices.Collect(maps.Keys(groupSet))
 }
 
 func address(job *engine.Job) pgtype.TID {

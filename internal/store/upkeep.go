@@ -10,14 +10,25 @@ import (
 )
 
 // Promote implements [engine.Store].
-func (w *Worker) Promote(ctx context.Context, floor time.Time, urgentToo bool) (int, error) {
-	return result[int](ctx, w, "promote", []arg{{"tasks", w.taskNames}, {"floor", floor}, {"urgent_too", urgentToo}})
+func (w *Worker) Promote(ctx context.Context, tasks []string, floor time.Time, urgentToo bool) (int, error) {
+	return result[int](ctx, w, "promote", []arg{{"tasks", tasks}, {"floor", floor}, {"urgent_too", urgentToo}})
 }
 
 // Advance implements [engine.Store].
-func (w *Worker) Advance(ctx context.Context, floor time.Time) (markers int, busy bool, err error) {
-	n, err := result[pgtype.Int4](ctx, w, "advance", []arg{{"floor", floor}})
-	return int(n.Int32), err == nil && !n.Valid, err
+func (w *Worker) Advance(ctx context.Context, floor time.Time) (engine.Advanced, error) {
+	var markers pgtype.Int4
+	var woken *string
+	tx := w.begin()
+	tx.call("markers, woken", "advance_and_tell", []arg{{"floor", floor}}).QueryRow(into(&markers, &woken))
+	if err := tx.commit(ctx); err != nil {
+		return engine.Advanced{}, err
+	}
+	return engine.Advanced{Markers: int(markers.Int32), Busy: !markers.Valid, Woken: woken}, nil
+}
+
+// ApplyLimitChanges implements [engine.Store].
+func (w *Worker) ApplyLimitChanges(ctx context.Context) (int, error) {
+	return result[int](ctx, w, "apply_limit_changes", nil)
 }
 
 // Rescue implements [engine.Store].
