@@ -59,10 +59,16 @@ type JobInfo struct {
 	ParentsDead     int `json:"parents_dead,omitempty"`
 	ParentsCanceled int `json:"parents_canceled,omitempty"`
 	// Errors are the last ten, oldest first.
-	Errors     []AttemptError `json:"errors,omitempty"`
-	CreatedAt  time.Time      `json:"created_at"`
-	FinishedAt time.Time      `json:"finished_at,omitzero"`
+	Errors []AttemptError `json:"errors,omitempty"`
+	// CreatedAt is when the job was enqueued, or when a key last replaced its payload.
+	CreatedAt  time.Time `json:"created_at"`
+	FinishedAt time.Time `json:"finished_at,omitzero"`
 }
+
+// UID is the job's idempotency key, of at most 36 digits and hyphens. It is the same on every attempt
+// and after an operator's retry, and new when a key replaces the payload. Unlike the ID, it is never
+// given to another job, even after a failover or a restore that loses recent commits.
+func (j JobInfo) UID() string { return fmt.Sprintf("%d-%d", j.ID, j.CreatedAt.UnixMicro()) }
 
 // AttemptError is how one attempt failed.
 type AttemptError struct {

@@ -160,6 +160,7 @@ begin
     update job j
     set state = r.state, lane_place = r.lane_place, run_at = r.run_at,
         due_at = case when j.state = 'ready' and r.state = 'ready' then j.due_at else greatest(r.run_at, now) end,
+        created_at = greatest(now, j.created_at + interval '1 microsecond'), -- a new payload gets a new JobInfo.UID
         payload = r.payload, size = octet_length(r.payload::text), priority = r.priority,
         max_attempts = r.max_attempts, meta = r.meta, lane = r.lane, group_name = r.group_name, tick = r.tick,
         parents = coalesce(j.parents + r.parents, j.parents, r.parents), attempts = 0, crashes = 0, errors = null
@@ -216,7 +217,8 @@ begin
   elsif not hand_over(older_id, newer_id) then
     return false;
   end if;
-  update job j set payload = joined, size = octet_length(joined::text) where j.id = newer_id and appends;
+  update job j set payload = joined, size = octet_length(joined::text), created_at = clock_timestamp()
+  where j.id = newer_id and appends;
   perform cancel_jobs(array[older_id]);
   update job j
   set errors = with_error(j.errors, j.attempts, format('replaced by job %s, which has the same key', newer_id)),

@@ -44,6 +44,19 @@ begin
 end $$;
 call pin_plans('promote');
 
+-- Logical replication copies rows but not sequences, so after a cut-over job_id is behind the table.
+-- This moves it past all that refers to an id, and far enough that no producer has got there meanwhile.
+create or replace function mend_job_ids() returns void language plpgsql as $$
+begin
+  if not try_lock('job ids') then
+    return;
+  elsif exists (select from job j where j.id > (select s.last_value - (not s.is_called)::integer from job_id s)) then
+    perform setval('job_id', 1000000 + greatest(
+      (select max(j.id) from job j), (select max(j.lane_place) from job j where j.lane_place is not null),
+      (select max(u.id) from job_key k, unnest(k.job_ids) u (id))));
+  end if;
+end $$;
+
 -- Frees the jobs of leases that expired before a given time, and returns how many. A
 -- lease is revoked first, which ends its renewals, and stays until no job carries it: one that is
 -- locked now may yet be rolled back.
@@ -56,6 +69,7 @@ declare
   tasks text[];
   groups text[];
 begin
+  perform mend_job_ids();
   for expired in
     select l.id, l.job_ids, l.revoked from lease l where l.expires_at < expired_before
     limit 1000 for update skip locked

@@ -94,7 +94,7 @@ func (b *biller) charge(ctx context.Context, job *pgwork.Job[invoice]) error {
 	inv := job.Payload
 	charge, err := pgwork.Step(ctx, job, "charge", func(context.Context) (string, error) {
 		// A crash inside a step repeats it, so the payment service gets an idempotency key too.
-		return b.services.charge(fmt.Sprint("job-", job.ID), inv.Card)
+		return b.services.charge(job.UID(), inv.Card)
 	})
 	if err != nil {
 		return err

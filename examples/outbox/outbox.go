@@ -22,7 +22,7 @@ const (
 
 const tables = `
 	create table orders (id bigint generated always as identity primary key);
-	create table received (event_id bigint primary key, event jsonb not null)`
+	create table received (event_id text primary key, event jsonb not null)`
 
 type orderPlaced struct{ Order int64 }
 
@@ -47,12 +47,12 @@ func placeOrders(ctx context.Context, q *pgwork.Queue, n int) error {
 }
 
 // relay adds a batch to the stream in one round trip. A relay that dies before its success is stored
-// sends the batch again, so each entry carries its job's id.
+// sends the batch again, so each entry carries its job's UID.
 func relay(client *redis.Client) func(context.Context, []*pgwork.Job[orderPlaced]) error {
 	return func(ctx context.Context, jobs []*pgwork.Job[orderPlaced]) error {
 		pipe := client.Pipeline()
 		for _, job := range jobs {
-			pipe.XAdd(ctx, &redis.XAddArgs{Stream: stream, Values: []any{"id", job.ID, "event", []byte(job.RawPayload)}})
+			pipe.XAdd(ctx, &redis.XAddArgs{Stream: stream, Values: []any{"id", job.UID(), "event", []byte(job.RawPayload)}})
 		}
 		_, err := pipe.Exec(ctx)
 		return err
@@ -98,7 +98,7 @@ func (r *reader) read(ctx context.Context, from string) error {
 		entries, ids, events = append(entries, m.ID), append(ids, id), append(events, event)
 	}
 	tag, err := r.db.Exec(ctx, `insert into received
-		select * from unnest($1::text[]::bigint[], $2::text[]::jsonb[]) on conflict do nothing`, ids, events)
+		select * from unnest($1::text[], $2::text[]::jsonb[]) on conflict do nothing`, ids, events)
 	if err != nil {
 		return err
 	}

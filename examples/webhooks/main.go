@@ -55,7 +55,7 @@ func post(ctx context.Context, job *pgwork.Job[delivery]) error {
 	}
 	request.Header.Set("Content-Type", "application/json")
 	// A crash can repeat a delivery, and the id lets the receiver tell.
-	request.Header.Set("Webhook-Id", strconv.FormatInt(job.ID, 10))
+	request.Header.Set("Webhook-Id", job.UID())
 	response, err := http.DefaultClient.Do(request)
 	if err != nil {
 		return err
