@@ -1,5 +1,21 @@
 call add_migration(oldest_client => 1, tables => '{schedule}', changes => $$
   alter function ring rename to wake_at_commit; -- the triggers follow it
+
+  -- remove_job becomes two functions, which sql/operator.sql fills in. Both get its grants.
+  alter function remove_job rename to remove_by_key;
+  create function remove_job(job_key text, out id bigint) return 0;
+  create function remove_job(job_key text, identifier text, out id bigint) return 0;
+  do $grants$
+  declare
+    granted record;
+  begin
+    for granted in
+      select a.* from pg_proc p, aclexplode(p.proacl) a where p.oid = 'remove_by_key'::regproc and a.grantee <> 0
+    loop
+      execute format('grant execute on function remove_job(text), remove_job(text, text) to %s %s',
+        granted.grantee::regrole, case when granted.is_grantable then 'with grant option' end);
+    end loop;
+  end $grants$;
   alter table schedule add declared_by text, add owed_at timestamptz, add failures integer not null default 0, add error text;
 
   create table turn (

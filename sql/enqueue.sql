@@ -170,22 +170,25 @@ begin
     'key', spec.job_key, 'mode', mode, 'append', true));
 end $$;
 
+-- The result has a name, so that "select id from add_job(...)" works as in graphile-worker. The
+-- arguments' collation is left behind, as in remove_job.
 create or replace function add_job(
   identifier text, payload json default null, queue_name text default null, run_at timestamptz default null,
   max_attempts integer default null, job_key text default null, priority integer default null,
-  flags text[] default null, job_key_mode text default 'replace')
-returns bigint language plpgsql security definer set search_path from current as $$
+  flags text[] default null, job_key_mode text default 'replace', out id bigint)
+language plpgsql security definer set search_path from current as $$
 declare
   options jsonb := spec_options(
-    (identifier, null, queue_name, run_at, max_attempts, job_key, priority, flags)::job_spec, job_key_mode);
+    (identifier, null, queue_name, run_at, max_attempts, job_key, priority, flags)::job_spec, job_key_mode collate "default");
 begin
   if options is null then
-    return enqueue_one(identifier, coalesce(payload, '{}'));
+    id := enqueue_one(identifier collate "default", coalesce(payload, '{}'));
+  else
+    id := (enqueue(array[identifier collate "default"], array[coalesce(payload, '{}')], array[options])).ids[1];
   end if;
-  return (enqueue(array[identifier], array[coalesce(payload, '{}')], array[options])).ids[1];
 end $$;
 
-create or replace function add_jobs(specs job_spec[], job_key_preserve_run_at boolean default false)
+create or replace function add_jobs(specs job_spec[], job_key_preserve_run_at boolean default false, out id bigint)
 returns setof bigint language sql security definer set search_path from current as $$
   select unnest((enqueue(
     array_agg((u.spec).identifier), array_agg(coalesce((u.spec).payload, '{}')),

@@ -109,7 +109,7 @@ call pin_plans('delete_jobs');
 
 -- Removes the waiting job with this key, and returns its id. A running job finishes its attempt
 -- and gets no other. A job that others wait for is canceled instead.
-create or replace function remove_job(job_key text, identifier text default null)
+create or replace function remove_by_key(job_key text, identifier text default null)
 returns bigint language plpgsql security definer set search_path from current as $$
 declare
   ids bigint[] := array(
@@ -124,7 +124,19 @@ begin
   end if;
   return ids[cardinality(ids)];
 end $$;
-call pin_plans('remove_job');
+call pin_plans('remove_by_key');
+
+-- These are two functions, because code written for graphile-worker looks up remove_job(text). An
+-- argument's collation would pass to all that they call, and clash with that of the tables.
+create or replace function remove_job(job_key text, out id bigint)
+language sql security definer set search_path from current as $$
+  select remove_by_key(job_key collate "default")
+$$;
+
+create or replace function remove_job(job_key text, identifier text, out id bigint)
+language sql security definer set search_path from current as $$
+  select remove_by_key(job_key collate "default", identifier collate "default")
+$$;
 
 -- Runs dead, canceled and backing-off jobs now, with fresh attempts. A finished job rejoins its
 -- lane at the back, and is passed over if its key or its work has gone to another job.

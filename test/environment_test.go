@@ -349,7 +349,7 @@ func TestLeastPrivilegeRoles(t *testing.T) {
 	assert.ErrorContains(t, worker.start(pgwork.WorkOptions{}, handler).wait(), "lacks a grant")
 
 	owner.exec(`grant execute on function pgwork.enqueue, pgwork.enqueue_one, pgwork.add_job, pgwork.add_jobs, pgwork.cancel_job, pgwork.cancel_key,
-		pgwork.remove_job, pgwork.get_jobs, pgwork.unfinished to ` + producerRole)
+		pgwork.remove_job(text), pgwork.remove_job(text, text), pgwork.get_jobs, pgwork.unfinished to ` + producerRole)
 	owner.exec(`grant execute on all functions in schema pgwork to ` + workerRole)
 	require.NoError(t, producer.Migrate(producer.ctx), "with nothing to do, Migrate needs no privilege")
 	(&tour{producer: producer, worker: worker}).take().listening().stop()
