@@ -7,29 +7,26 @@ import (
 	"log/slog"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgxpool"
-
 	"github.com/pgwork/pgwork/internal/engine"
 	"github.com/pgwork/pgwork/internal/store"
 )
 
 const (
-	// listenSilence is how long a listener waits for a notification before it pings.
+	// listenSilence is how long a listener usually waits for a notification before it pings.
 	listenSilence = 3 * time.Second
-	// listenTimeout bounds each of a listener's statements.
-	listenTimeout = 3 * time.Second
+	// probeWait is how long a notification that was sent may take to arrive.
+	probeWait = 500 * time.Millisecond
 )
 
 var (
 	errNotifyOff = errors.New("notifications are off")
 	errDeaf      = errors.New("LISTEN delivers nothing")
+	errUnproven  = errors.New("a notification came only in the middle of a statement")
 )
 
-// listener turns notifications into wake-ups. They only make things prompt: a worker also polls.
+// listener turns notifications into one worker's wake-ups. They only make things prompt: a worker also polls.
 type listener struct {
 	engine  *engine.Engine
-	pool    *pgxpool.Pool
 	store   *store.Worker
 	channel string
 	logger  *slog.Logger
@@ -39,7 +36,7 @@ type listener struct {
 
 func (l *listener) run(ctx context.Context) {
 	for failures := 0; ; failures++ {
-		heard, err := l.session(ctx)
+		heard, err := l.session(ctx, l.store.Direct())
 		l.engine.SetListening(false)
 		switch {
 		case ctx.Err() != nil || errors.Is(err, errNotifyOff):
@@ -59,88 +56,61 @@ func (l *listener) run(ctx context.Context) {
 }
 
 // session listens on one connection until that fails, and reports whether it got that far.
-func (l *listener) session(ctx context.Context) (heard bool, err error) {
-	pooled, err := l.pool.Acquire(ctx)
-	if err != nil {
-		return false, err
-	}
-	conn := pooled.Hijack()
-	defer func() {
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 250*time.Millisecond)
-		defer cancel()
-		_ = conn.Close(ctx)
-	}()
+func (l *listener) session(ctx context.Context, conn *store.Direct) (heard bool, err error) {
 	if !l.proven {
 		if err := l.probe(ctx, conn); err != nil {
 			return false, err
 		}
+		l.proven = true
 	}
-	if err := l.listen(ctx, conn, l.channel); err != nil {
+	stop, err := conn.Listen(ctx, l.channel, l.engine.Notify)
+	if err != nil {
 		return false, err
 	}
+	defer stop()
 	l.engine.SetListening(true)
-	for {
-		topic, silent, err := next(ctx, conn, listenSilence)
-		if silent {
-			err = l.exec(ctx, conn, "-- ping")
-		} else if err == nil {
-			l.engine.Notify(topic)
-		}
-		if err != nil {
-			return true, err
+	for silence := l.engine.IdleInterval(listenSilence); err == nil; {
+		select {
+		case <-ctx.Done():
+			err = ctx.Err()
+		case <-conn.Lost():
+			err = conn.Err()
+		case <-time.After(silence - conn.Silence()):
+			if conn.Silence() >= silence {
+				err = conn.Ping(ctx)
+			}
 		}
 	}
+	return true, err
 }
 
 // probe sends a notification from another connection, and waits for it. Its channel is used only
 // once, since a pooler would pass the subscription on to its other clients.
-func (l *listener) probe(ctx context.Context, conn *pgx.Conn) error {
+func (l *listener) probe(ctx context.Context, conn *store.Direct) error {
 	channel := "pgwork_probe_" + rand.Text()
-	if err := l.listen(ctx, conn, channel); err != nil {
+	waiting, arrived := context.WithCancel(ctx)
+	defer arrived()
+	stop, err := conn.Listen(ctx, channel, func(string) { arrived() })
+	if err != nil {
 		return err
 	}
-	bounded, cancel := context.WithTimeout(context.WithoutCancel(ctx), listenTimeout)
+	defer stop()
+	bounded, cancel := context.WithTimeout(context.WithoutCancel(ctx), listenSilence) // a short run shouldn't cost a connection
 	defer cancel()
 	if on, err := l.store.Notify(bounded, channel); err != nil {
 		return err
 	} else if !on {
 		return errNotifyOff
 	}
-	for pinged := false; ; {
-		_, silent, err := next(ctx, conn, 500*time.Millisecond)
-		switch {
-		case silent && pinged:
-			return errDeaf
-		case silent: // a server sends what it owes before it answers
-			pinged, err = true, l.exec(ctx, conn, "-- ping")
-		case err == nil:
-			l.proven = true
-			return nil
-		}
-		if err != nil {
+	if engine.Sleep(waiting, probeWait) {
+		if err := conn.Ping(ctx); err != nil { // a server sends what it owes before it answers
 			return err
+		} else if engine.Sleep(waiting, probeWait) {
+			return errDeaf
 		}
 	}
-}
-
-func (l *listener) listen(ctx context.Context, conn *pgx.Conn, channel string) error {
-	return l.exec(ctx, conn, "listen "+pgx.Identifier{channel}.Sanitize())
-}
-
-func (l *listener) exec(ctx context.Context, conn *pgx.Conn, statement string) error {
-	ctx, cancel := context.WithTimeout(ctx, listenTimeout)
-	defer cancel()
-	_, err := conn.Exec(ctx, statement)
-	return err
-}
-
-// next waits for a notification's topic, or for that much silence.
-func next(ctx context.Context, conn *pgx.Conn, silence time.Duration) (topic string, silent bool, err error) {
-	bounded, cancel := context.WithTimeout(ctx, silence)
-	defer cancel()
-	n, err := conn.WaitForNotification(bounded)
-	if n != nil {
-		return n.Payload, false, nil
+	if !conn.Proven() {
+		return errUnproven
 	}
-	return "", ctx.Err() == nil && bounded.Err() != nil, err
+	return nil
 }

@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/pgwork/pgwork/internal/engine"
 	"github.com/pgwork/pgwork/internal/store"
@@ -78,9 +77,7 @@ func (a *attempt) storeStep(ctx context.Context, name, result string) (stored st
 // a call short: a step that has run should be stored, even as the handler's time runs out.
 func retryThroughOutage(ctx context.Context, call func(context.Context) error) error {
 	for failures := 0; ; failures++ {
-		bounded, cancel := context.WithTimeout(context.WithoutCancel(ctx), 10*time.Second)
-		err := call(bounded)
-		cancel()
+		err := call(context.WithoutCancel(ctx))
 		if err == nil || errors.Is(err, ErrClaimLost) || store.NeedsRepair(err) || store.Refused(err) {
 			return err
 		}

@@ -24,8 +24,8 @@ type WorkOptions struct {
 	// ShutdownGrace is how long running handlers keep a live context once Work's has ended. The
 	// default is 20 s.
 	ShutdownGrace time.Duration
-	// ListenPool gives the settings for a direct connection for LISTEN, where the queue's pool goes
-	// through a transaction pooler. No connection is taken from it.
+	// ListenPool gives the settings for a direct connection, to LISTEN and to renew leases on, where the
+	// queue's pool goes through a transaction pooler. No connection is taken from it.
 	ListenPool *pgxpool.Pool
 	// OnStatus is told of changes, from one goroutine. It should return promptly.
 	OnStatus func(Status)
@@ -50,7 +50,8 @@ type Status struct {
 // Work runs jobs until ctx ends. It then lets running handlers finish, stores their outcomes and
 // returns nil. It outlives outages, and returns early only for what waiting can't mend. It also
 // returns an error if a handler ignores the end of the shutdown grace, or if outcomes could not be
-// stored by then. It opens at most three connections of its own, with the settings of the queue's pool.
+// stored by then. It opens at most three connections, with the settings of the queue's pool, and
+// shares them with the pool's other workers.
 func (q *Queue) Work(ctx context.Context, opts *WorkOptions, handlers ...Handler) error {
 	return q.work(ctx, opts, handlers, false)
 }
@@ -73,16 +74,8 @@ func (q *Queue) work(ctx context.Context, given *WorkOptions, handlers []Handler
 	if declared.Schedules, err = declareSchedules(opts.Schedules); err != nil {
 		return err
 	}
-	db, err := store.NewWorker(ctx, q.pool, q.client.Schema, declared)
-	if err != nil {
-		return err
-	}
+	db := store.NewWorker(q.pool, cmp.Or(opts.ListenPool, q.pool), q.client.Schema, declared)
 	defer db.Close()
-	listenPool, err := store.PoolLike(ctx, cmp.Or(opts.ListenPool, q.pool), 1)
-	if err != nil {
-		return err
-	}
-	defer store.ClosePool(listenPool)
 
 	cfg := engine.Config{
 		Store: db, Concurrency: opts.Concurrency, PollInterval: opts.PollInterval, Lease: opts.Lease,
@@ -101,7 +94,7 @@ func (q *Queue) work(ctx context.Context, given *WorkOptions, handlers []Handler
 		})
 	}
 	e := engine.New(cfg)
-	return e.Run(ctx, (&listener{engine: e, pool: listenPool, store: db, channel: q.Schema(), logger: q.logger}).run)
+	return e.Run(ctx, (&listener{engine: e, store: db, channel: q.Schema(), logger: q.logger}).run)
 }
 
 func (o *WorkOptions) withDefaults() (WorkOptions, error) {

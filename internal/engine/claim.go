@@ -95,7 +95,7 @@ func (c *claimer) round(ctx, lasting context.Context, exhaustive bool) (busy boo
 	look := func(least planner.Scope) error {
 		want, _ := c.readEvents()
 		least.FromStart, c.mustLookFully = least.FromStart || c.mustLookFully, false
-		return c.engine.try(lasting, c.engine.callTime(), func(ctx context.Context) (err error) {
+		return c.engine.try(lasting, func(ctx context.Context) (err error) {
 			outlook, err = c.look(ctx, least, want)
 			return err
 		})
@@ -201,7 +201,7 @@ func (c *claimer) claim(ctx context.Context) (claimed, tried bool, err error) {
 		yields []Yield
 		sentAt time.Time
 	)
-	if err := c.engine.try(ctx, c.engine.callTime(), func(ctx context.Context) (err error) {
+	if err := c.engine.try(ctx, func(ctx context.Context) (err error) {
 		if picks, total := plan.Peek(); picks != nil {
 			seen, err := c.store.Peek(ctx, picks, total)
 			if err != nil {
@@ -209,8 +209,10 @@ func (c *claimer) claim(ctx context.Context) (claimed, tried bool, err error) {
 			}
 			plan.Share(seen, total)
 		}
-		if claim, sentAt = plan.Claim(), time.Now(); len(claim.Picks) > 0 {
+		if claim = plan.Claim(); len(claim.Picks) > 0 {
+			c.engine.beginClaim()
 			yields, err = c.store.Claim(ctx, claim)
+			sentAt = c.engine.endClaim(ctx, yields)
 		}
 		return err
 	}); err != nil {

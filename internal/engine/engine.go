@@ -67,6 +67,7 @@ type Engine struct {
 	runs       map[*run]struct{}
 	outcomes   []*Job
 	leases     map[int64]*lease
+	renewals   renewals
 	throughput throughput
 	stale      *time.Timer
 	// suspects is how much of the concurrency the claimed suspects count for; see suspectWeight.
@@ -81,7 +82,7 @@ type Engine struct {
 	// returning counts jobs on their way back, which later ones must not overtake.
 	returning int
 	connected bool
-	failedAt  time.Time
+	failed    bool // some call has
 	listening bool
 	stopping  bool
 	fatal     error
@@ -156,13 +157,13 @@ func (e *Engine) Run(ctx context.Context, started func(context.Context)) error {
 	context.AfterFunc(ctx, e.beginShutdown)
 
 	rescuer, upkeep := &rescuer{Engine: e}, &upkeep{engine: e, requests: make(chan upkeepRequest, 1)}
-	// The first round learns the time, and the second rescues what had expired by then.
-	if !e.persist(ctx, e.Store.Register) || !e.persist(ctx, rescuer.round) || !e.persist(ctx, rescuer.round) {
+	if !e.persist(ctx, e.Store.Register) || !rescuer.catchUp(ctx) {
 		return e.fatalError()
 	}
 	loops.Go(func() { started(lasting) })
 	loops.Go(func() { e.settle(lasting) })
 	loops.Go(func() { e.renewLeases(lasting) })
+	loops.Go(func() { e.sendHeartbeats(lasting) })
 	loops.Go(func() { e.watch(lasting) })
 	loops.Go(func() { rescuer.run(ctx) })
 	loops.Go(func() { e.sweep(callers, ctx, rescuer.interval()) })

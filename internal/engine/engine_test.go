@@ -2,11 +2,9 @@ package engine_test
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"math/rand/v2"
 	"slices"
-	"strings"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -236,23 +234,6 @@ func TestDeadWorkersJobRunsWithinAboutOneLease(t *testing.T) {
 		s.breakCalls(fault{replyDelay: 2 * time.Second}, "Rescue")
 		s.start(t, 1, succeed, plain.Task)
 		time.Sleep(2 * lease)
-		assert.Equal(t, 1, s.count(done))
-	})
-}
-
-func TestLargeOutcomeGetsTheTimeThatItNeeds(t *testing.T) {
-	simulate(t, "a minute for 16 MiB", func(t *testing.T, s *memoryStore) {
-		s.add(plain, 1)
-		s.breakCalls(fault{requestDelay: time.Minute}, "Settle")
-		failures := make(chan error, 1)
-		failures <- errors.New(strings.Repeat("x", 16<<20))
-		close(failures)
-		s.start(t, 1, func(context.Context, *engine.Job) error { return <-failures }, plain.Task)
-		time.Sleep(time.Second)
-		s.breakCalls(fault{})
-		time.Sleep(30 * time.Second)
-		assert.Zero(t, s.count(done), "the first call was cut short")
-		time.Sleep(time.Minute)
 		assert.Equal(t, 1, s.count(done))
 	})
 }

@@ -7,24 +7,17 @@ import (
 	"time"
 )
 
-// callTime is the deadline of an ordinary call to the store.
-func (e *Engine) callTime() time.Duration { return max(e.Lease/3, 10*time.Second) }
-
-// try makes one call to the store, with a deadline, and notes what it says about the connection.
-func (e *Engine) try(ctx context.Context, limit time.Duration, call func(context.Context) error) error {
-	bounded, cancel := context.WithTimeout(ctx, limit)
-	defer cancel()
-	err := call(bounded)
+// try makes one call to the store, and notes what it says about the connection.
+func (e *Engine) try(ctx context.Context, call func(context.Context) error) error {
+	err := call(ctx)
 	if err != nil && ctx.Err() != nil {
 		return err
 	}
 
 	e.mu.Lock()
-	was, failedBefore := e.connected, !e.failedAt.IsZero()
+	was, failedBefore := e.connected, e.failed
 	e.connected = err == nil
-	if err != nil {
-		e.failedAt = time.Now()
-	}
+	e.failed = e.failed || err != nil
 	fatal, isFatal := errors.AsType[*FatalError](err)
 	if isFatal && e.fatal == nil {
 		e.fatal = fatal.Err
@@ -49,13 +42,8 @@ func (e *Engine) try(ctx context.Context, limit time.Duration, call func(context
 // persist repeats a call until it succeeds, and reports whether it did before ctx ended or the
 // store failed for good.
 func (e *Engine) persist(ctx context.Context, call func(context.Context) error) bool {
-	return e.persistFor(ctx, e.callTime(), call)
-}
-
-// persistFor is persist with another deadline for each try.
-func (e *Engine) persistFor(ctx context.Context, limit time.Duration, call func(context.Context) error) bool {
 	for failures := 0; ctx.Err() == nil; failures++ {
-		err := e.try(ctx, limit, call)
+		err := e.try(ctx, call)
 		if _, fatal := errors.AsType[*FatalError](err); fatal || err == nil {
 			return !fatal
 		}
@@ -69,6 +57,15 @@ func (e *Engine) persistFor(ctx context.Context, limit time.Duration, call func(
 func RetryDelay(failures int) time.Duration {
 	d := 5 * time.Millisecond << min(failures, 6)
 	return d/2 + rand.N(d)
+}
+
+// IdleInterval is the pause between a worker's routine calls: the usual one, unless both PollInterval and Lease
+// are over a minute. It then follows them, so that a database that sleeps when it is left alone can do so.
+func (e *Engine) IdleInterval(usual time.Duration) time.Duration {
+	if min(e.PollInterval, e.Lease) <= time.Minute {
+		return usual
+	}
+	return min(e.PollInterval, e.Lease/4)
 }
 
 // Sleep waits for d, and reports whether ctx is still live.

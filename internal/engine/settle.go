@@ -56,7 +56,7 @@ func (e *Engine) settle(ctx context.Context) {
 func (e *Engine) store(ctx context.Context, batch []*Job) (pending []*Job, ok bool) {
 	var settled Settled
 	var rejection error
-	if !e.persistFor(ctx, e.callTime()+timeToStore(batch), func(ctx context.Context) (err error) {
+	if !e.persist(ctx, func(ctx context.Context) (err error) {
 		settled, err = e.Store.Settle(ctx, batch, e.closing(batch))
 		if errors.Is(err, ErrLocked) || errors.Is(err, ErrRefused) && !batch[0].refused {
 			rejection, err = err, nil
@@ -85,14 +85,6 @@ func (e *Engine) store(ctx context.Context, batch []*Job) (pending []*Job, ok bo
 	}
 	e.logFailures(settled)
 	return e.release(batch, settled), true
-}
-
-// timeToStore allows a batch 10 s for each MB, so that a large one doesn't time out for ever.
-func timeToStore(batch []*Job) (d time.Duration) {
-	for _, job := range batch {
-		d += time.Duration(job.Outcome.bytes()) * 10 * time.Microsecond
-	}
-	return d
 }
 
 func (e *Engine) linger() {

@@ -10,6 +10,7 @@ import (
 
 // Store is the database, as one worker sees it. A call that fails may still have taken effect, and
 // is made again unless its error is a [FatalError]. Every time here is on the database's clock.
+// A call takes as long as it makes progress, and gives up by itself when it doesn't.
 //
 // A floor hides what fell due before it, and so spares a call the dead rows of earlier ones.
 type Store interface {
@@ -35,8 +36,10 @@ type Store interface {
 	// Settle stores outcomes, and removes the closing leases unless a pending job carries them.
 	// After [ErrLocked] or [ErrRefused] it has stored nothing.
 	Settle(ctx context.Context, jobs []*Job, closing []int64) (Settled, error)
-	// Renew extends leases, records activity, and returns the leases that are still this worker's.
-	Renew(ctx context.Context, leases []int64, activity []Activity) ([]int64, error)
+	// Renew extends leases. Unless claimAge is 0, it also extends those of a claim that was sent that long ago.
+	Renew(ctx context.Context, leases []int64, claimAge time.Duration) (Renewal, error)
+	// Heartbeat says that the worker is alive, and records activity.
+	Heartbeat(ctx context.Context, activity []Activity) error
 	// Rescue frees the jobs of leases that expired before a time.
 	Rescue(ctx context.Context, expiredBefore time.Time) (Rescued, error)
 	// Sweep removes a page of what has expired, and reports whether more may be waiting. It also puts
@@ -106,6 +109,9 @@ type Settled struct {
 	Marked bool
 }
 
+// Renewal answers [Store.Renew]. A lease in neither list was locked.
+type Renewal struct{ Renewed, Lost []int64 }
+
 // Activity is what a worker did for one task since it last said.
 type Activity struct {
 	Task              string
@@ -118,4 +124,8 @@ type Rescued struct {
 	Jobs   int
 	Now    time.Time
 	Uptime time.Duration
+	// Frozen is how many transactions of expired workers were ended.
+	Frozen int
+	// Expired says that some lease has expired by Now.
+	Expired bool
 }

@@ -106,7 +106,8 @@ func (s *memoryStore) call(ctx context.Context, method string, effect func()) er
 		}
 	})
 	if f.hang {
-		<-ctx.Done()
+		engine.Sleep(ctx, 10*time.Second) // the store gives up after that much silence
+		return errNetwork
 	}
 	if !engine.Sleep(ctx, time.Millisecond+f.requestDelay) || f.refuse {
 		return errNetwork
@@ -201,15 +202,21 @@ func (s *memoryStore) Settle(ctx context.Context, jobs []*engine.Job, closing []
 	})
 }
 
-func (s *memoryStore) Renew(ctx context.Context, leases []int64, _ []engine.Activity) (renewed []int64, err error) {
+func (s *memoryStore) Renew(ctx context.Context, leases []int64, _ time.Duration) (r engine.Renewal, err error) {
 	err = s.call(ctx, "Renew", func() {
 		for _, id := range leases {
 			if _, live := s.leases[id]; live {
-				s.leases[id], renewed = time.Now().Add(lease), append(renewed, id)
+				s.leases[id], r.Renewed = time.Now().Add(lease), append(r.Renewed, id)
+			} else {
+				r.Lost = append(r.Lost, id)
 			}
 		}
 	})
-	return renewed, err
+	return r, err
+}
+
+func (s *memoryStore) Heartbeat(ctx context.Context, _ []engine.Activity) error {
+	return s.call(ctx, "Heartbeat", func() {})
 }
 
 func (s *memoryStore) Rescue(ctx context.Context, expiredBefore time.Time) (u engine.Rescued, err error) {
@@ -217,6 +224,7 @@ func (s *memoryStore) Rescue(ctx context.Context, expiredBefore time.Time) (u en
 		u.Now, u.Uptime = time.Now(), time.Since(s.startedAt)
 		for id, expiry := range s.leases {
 			if !expiry.Before(expiredBefore) {
+				u.Expired = u.Expired || expiry.Before(u.Now)
 				continue
 			}
 			delete(s.leases, id)

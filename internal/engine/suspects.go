@@ -58,7 +58,7 @@ func (e *Engine) prepareSuspect(r *run) bool {
 		}
 	}
 	counted := false
-	_ = e.try(r.ctx, e.callTime(), func(ctx context.Context) (err error) { // without it the job simply goes back
+	_ = e.try(r.ctx, func(ctx context.Context) (err error) { // without it the job simply goes back
 		counted, err = e.Store.CountCrash(ctx, job)
 		return err
 	})

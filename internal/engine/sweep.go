@@ -13,9 +13,7 @@ const sweepFailures = 3
 // stops when it is idle clears that too.
 func (e *Engine) sweep(ctx, working context.Context, interval time.Duration) {
 	for failures := 0; ; {
-		bounded, cancel := context.WithTimeout(ctx, e.callTime())
-		more, err := e.Store.Sweep(bounded)
-		cancel()
+		more, err := e.Store.Sweep(ctx)
 		e.mu.Lock()
 		connected := e.connected
 		e.swept = e.swept || !more

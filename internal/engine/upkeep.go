@@ -93,7 +93,7 @@ func (u *upkeep) pass(ctx context.Context, r upkeepRequest) (result upkeepResult
 			continue
 		}
 		if time.Now().After(u.retryAt[i]) {
-			if e.try(ctx, e.callTime(), func(ctx context.Context) error {
+			if e.try(ctx, func(ctx context.Context) error {
 				n, err := chore.do(ctx, r.floor)
 				result.changed = result.changed || n > 0
 				return err

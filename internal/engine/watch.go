@@ -48,7 +48,7 @@ func (e *Engine) watch(ctx context.Context) {
 		running := e.runningIDs()
 		e.mu.Unlock()
 		if len(running) > 0 {
-			e.persist(ctx, func(ctx context.Context) error { return e.interruptCanceled(ctx, running) })
+			_ = e.try(ctx, func(ctx context.Context) error { return e.interruptCanceled(ctx, running) }) // the next poll or renewal asks again
 		}
 	}
 }

@@ -75,6 +75,7 @@ func (w *Worker) Claim(ctx context.Context, c planner.Claim) ([]engine.Yield, er
 		}
 		return err
 	})
+	tx.renewIfLate()
 	return yields, tx.commit(ctx)
 }
 

@@ -5,11 +5,15 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 
 	"github.com/pgwork/pgwork/internal/engine"
 )
+
+// minPatience is the shortest silence after which a call is given up.
+const minPatience = 10 * time.Second
 
 // arg is an argument of one of the schema's functions, which the server matches by name.
 type arg struct {
@@ -35,7 +39,7 @@ func selectFrom(columns, function string, args []arg) (statement string, values 
 }
 
 // pipeline is a READ COMMITTED transaction that is sent whole, so that the server finishes it even
-// if the worker freezes.
+// if the worker freezes. The exception is a large reply, for which see end_frozen_calls.
 type pipeline struct {
 	w     *Worker
 	batch pgx.Batch
@@ -44,6 +48,7 @@ type pipeline struct {
 func (w *Worker) begin() *pipeline {
 	p := &pipeline{w: w}
 	p.batch.Queue("begin isolation level read committed")
+	p.queue(`select true from pgwork.begin_call($1, $2)`, w.id, min(max(w.Lease, minPatience), 24*time.Hour).Milliseconds())
 	return p
 }
 
@@ -60,16 +65,38 @@ func into(dest ...any) func(pgx.Row) error {
 	return func(row pgx.Row) error { return row.Scan(dest...) }
 }
 
-// commit sends the transaction. A connection that failed is dropped, as it may have turned read-only.
-func (p *pipeline) commit(ctx context.Context) error {
-	p.batch.Queue("commit")
-	conn, err := p.w.pool.Acquire(ctx)
-	if err == nil {
-		defer conn.Release()
-		if err = conn.SendBatch(ctx, &p.batch).Close(); HasCode(err, codeLockTimeout) {
-			_, _ = conn.Exec(ctx, "rollback") // if this fails too, the pool drops the connection
-		}
+// send runs the transaction on a connection. It can be called again.
+func (p *pipeline) send(ctx context.Context, conn *pgx.Conn) error {
+	var batch pgx.Batch // a batch remembers its connection's prepared statements
+	for _, q := range p.batch.QueuedQueries {
+		batch.Queue(q.SQL, q.Arguments...).Fn = q.Fn
 	}
+	batch.Queue("commit")
+	return conn.SendBatch(ctx, &batch).Close()
+}
+
+func rollBack(ctx context.Context, conn *pgx.Conn) error {
+	if conn.PgConn().TxStatus() == 'I' {
+		return nil
+	}
+	return conn.PgConn().Exec(ctx, "rollback").Close()
+}
+
+// commit sends the transaction, and waits for as long as it makes progress. A connection that failed
+// is dropped, as it may have turned read-only.
+func (p *pipeline) commit(ctx context.Context) error {
+	w, patience := p.w, max(p.w.Lease/3, minPatience)
+	if err := w.pool.traffic.take(ctx, w.turns, patience); err != nil {
+		return err
+	}
+	defer func() { w.turns <- struct{}{} }()
+	err := w.pool.use(ctx, patience, func(ctx context.Context, conn *pgx.Conn) error {
+		err := p.send(ctx, conn)
+		if HasCode(err, codeLockTimeout) {
+			_ = rollBack(ctx, conn) // if this fails too, the pool drops the connection
+		}
+		return err
+	})
 	switch {
 	case NeedsRepair(err):
 		return &engine.FatalError{Err: p.w.schema.Explain(err)}

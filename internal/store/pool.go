@@ -2,38 +2,134 @@ package store
 
 import (
 	"context"
+	"slices"
+	"sync"
 	"time"
 
-	"github.com/jackc/pgx/v5/pgconn"
-	"github.com/jackc/pgx/v5/pgconn/ctxwatch"
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 )
 
-// PoolLike returns a new pool with another's settings and hooks, and at most size connections.
-func PoolLike(ctx context.Context, like *pgxpool.Pool, size int32) (*pgxpool.Pool, error) {
-	cfg := like.Config()
-	cfg.MaxConns, cfg.MinConns, cfg.MinIdleConns = size, 0, 0
-	cfg.ConnConfig.OnNotification = nil
-	cfg.ConnConfig.BuildContextWatcherHandler = func(c *pgconn.PgConn) ctxwatch.Handler { // deadlines must hold
-		return &pgconn.DeadlineContextWatcherHandler{Conn: c.Conn()}
-	}
-	if cfg.ConnConfig.ConnectTimeout == 0 { // an attempt keeps its place in the pool until it ends
-		cfg.ConnConfig.ConnectTimeout = 10 * time.Second
-	}
-	// Every call here is retried, so a ping would only add a round trip.
-	cfg.ShouldPing = func(context.Context, pgxpool.ShouldPingParams) bool { return false }
-	return pgxpool.NewWithConfig(context.WithoutCancel(ctx), cfg)
+const (
+	// callsPerWorker is how many calls a worker makes at once, and maxSharedConns how many all the
+	// workers of one pool do, unless that pool is larger.
+	callsPerWorker = 2
+	maxSharedConns = 10
+	// fullServerPause is how long a connection stays out of use after the server had no room for it.
+	fullServerPause = 5 * time.Second
+)
+
+// sharedPool holds the connections of all the workers that have one application pool's settings.
+type sharedPool struct {
+	like    *pgxpool.Pool
+	workers int           // guarded by sharedPools.mu
+	vacancy chan struct{} // has a token for each connection that a call may take
+	traffic meter
+
+	mu   sync.Mutex // guards the rest
+	all  []*connection
+	free []*connection // the last is taken first, so that the others stand idle and close
+	// resting counts the tokens that are held back because the server is full.
+	resting int
+	direct  *Direct
 }
 
-// ClosePool closes a pool, but doesn't wait long for connections on a dead network.
-func ClosePool(pool *pgxpool.Pool) {
+var sharedPools = struct {
+	mu sync.Mutex
+	of map[*pgxpool.Pool]*sharedPool
+}{of: map[*pgxpool.Pool]*sharedPool{}}
+
+// joinPool returns the shared pool that is like an application's, with room for more calls. It opens
+// no connection.
+func joinPool(like *pgxpool.Pool, calls int) *sharedPool {
+	sharedPools.mu.Lock()
+	defer sharedPools.mu.Unlock()
+	p := sharedPools.of[like]
+	if p == nil {
+		p = &sharedPool{like: like, vacancy: make(chan struct{}, max(like.Config().MaxConns, maxSharedConns))}
+		sharedPools.of[like] = p
+	}
+	p.workers++
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for len(p.all) < min(p.workers*calls, cap(p.vacancy)) {
+		c := newConnection(like, &p.traffic, nil)
+		p.all, p.free = append(p.all, c), slices.Insert(p.free, 0, c)
+		p.vacancy <- struct{}{}
+	}
+	return p
+}
+
+// leave closes the pool after its last worker, but doesn't wait long for connections on a dead network.
+func (p *sharedPool) leave() {
+	sharedPools.mu.Lock()
+	p.workers--
+	last := p.workers == 0
+	if last {
+		delete(sharedPools.of, p.like)
+	}
+	sharedPools.mu.Unlock()
+	if !last {
+		return
+	}
+
+	var closing sync.WaitGroup
+	p.mu.Lock()
+	for _, c := range p.all {
+		closing.Go(c.pool.Close)
+	}
+	if p.direct != nil {
+		closing.Go(p.direct.close)
+	}
+	p.mu.Unlock()
 	closed := make(chan struct{})
 	go func() {
-		pool.Close()
+		closing.Wait()
 		close(closed)
 	}()
 	select {
 	case <-closed:
 	case <-time.After(time.Second):
 	}
+}
+
+// use runs fn on a free connection. If the server has no room for that one, it waits for another.
+func (p *sharedPool) use(ctx context.Context, patience time.Duration, fn func(context.Context, *pgx.Conn) error) error {
+	for {
+		if err := p.traffic.take(ctx, p.vacancy, patience); err != nil {
+			return err
+		}
+		p.mu.Lock()
+		c := p.free[len(p.free)-1]
+		p.free = p.free[:len(p.free)-1]
+		p.mu.Unlock()
+
+		err := c.use(ctx, patience, fn)
+		if rests := p.put(c, err); !rests {
+			return err
+		}
+	}
+}
+
+// put takes a connection back from a call, and reports whether it rests because the server is full.
+func (p *sharedPool) put(c *connection, err error) (rests bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err == nil || c.isOpen() {
+		p.free = append(p.free, c)
+	} else {
+		p.free = slices.Insert(p.free, 0, c)
+	}
+	if !HasCode(err, codeTooManyConnections) || p.resting == len(p.all)-1 {
+		p.vacancy <- struct{}{}
+		return false
+	}
+	p.resting++
+	time.AfterFunc(fullServerPause, func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.resting--
+		p.vacancy <- struct{}{}
+	})
+	return true
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -55,27 +56,45 @@ func Locked(err error) bool { return HasCode(err, codeLockTimeout, codeDeadlock)
 // Refused reports whether the database will never take a statement's arguments.
 func Refused(err error) bool { return HasCode(err, classBadData, classConstraint, codeTooDeep) }
 
+// loginRefused reports whether the server knows no such role, password or database. PgBouncer has one
+// code for all of its errors, passing ones too, so only its words tell.
+func loginRefused(err error) bool {
+	_, connecting := errors.AsType[*pgconn.ConnectError](err)
+	return HasCode(err, classLogin, codeNoDatabase) ||
+		connecting && HasCode(err, codeProtocol) && poolerRefusal.MatchString(err.Error())
+}
+
+var poolerRefusal = regexp.MustCompile(`(?i)authentication failed|auth failed|login rejected|no such (user|database)|database ".*" does not exist`)
+
 // SQLSTATEs, and classes of them.
 const (
-	codeNoSchema        = "3F000"
-	codeNoDatabase      = "3D000"
-	codeNoFunction      = "42883"
-	codeNoTable         = "42P01"
-	codeNoPrivilege     = "42501"
-	codeNoStatement     = "26000"
-	codeStatementExists = "42P05"
-	codeLockTimeout     = "55P03"
-	codeDeadlock        = "40P01"
-	codeTooDeep         = "54001"
-	classBadData        = "22"
-	classConstraint     = "23"
-	classLogin          = "28"
+	codeNoSchema           = "3F000"
+	codeNoDatabase         = "3D000"
+	codeNoFunction         = "42883"
+	codeNoTable            = "42P01"
+	codeNoPrivilege        = "42501"
+	codeNoStatement        = "26000"
+	codeStatementExists    = "42P05"
+	codeLockTimeout        = "55P03"
+	codeDeadlock           = "40P01"
+	codeTooDeep            = "54001"
+	codeTooManyConnections = "53300"
+	codeProtocol           = "08P01"
+	classBadData           = "22"
+	classConstraint        = "23"
+	classLogin             = "28"
 )
+
+// serverError is an error from PostgreSQL, as pgx and lib/pq both report one.
+type serverError interface {
+	error
+	SQLState() string
+}
 
 // HasCode reports whether err is PostgreSQL's, with a SQLSTATE that starts with one of these.
 func HasCode(err error, prefixes ...string) bool {
-	pgErr, ok := errors.AsType[*pgconn.PgError](err)
-	return ok && slices.ContainsFunc(prefixes, func(p string) bool { return strings.HasPrefix(pgErr.Code, p) })
+	pgErr, ok := errors.AsType[serverError](err)
+	return ok && slices.ContainsFunc(prefixes, func(p string) bool { return strings.HasPrefix(pgErr.SQLState(), p) })
 }
 
 // column projects rows onto one of their fields.

@@ -35,8 +35,9 @@ func (w *Worker) ApplyLimitChanges(ctx context.Context) (int, error) {
 func (w *Worker) Rescue(ctx context.Context, expiredBefore time.Time) (r engine.Rescued, err error) {
 	var started time.Time
 	tx := w.begin()
-	tx.queue(`select pgwork.rescue($1), pg_catalog.now(), pg_catalog.pg_postmaster_start_time()`,
-		expiredBefore).QueryRow(into(&r.Jobs, &r.Now, &started))
+	tx.queue(`select pgwork.end_frozen_calls($1), pgwork.rescue($1), pgwork.any_lease_expired(),
+		pg_catalog.now(), pg_catalog.pg_postmaster_start_time()`,
+		expiredBefore).QueryRow(into(&r.Frozen, &r.Jobs, &r.Expired, &r.Now, &started))
 	err = tx.commit(ctx)
 	r.Uptime = r.Now.Sub(started)
 	return r, err

@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"fmt"
 	"os"
+	"sync/atomic"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -30,33 +31,48 @@ type Task struct {
 	Keep        time.Duration
 }
 
-// Worker is an [engine.Store] on two connections of its own.
+// Worker is an [engine.Store] on connections that it shares with the other workers of its pool.
 type Worker struct {
 	WorkerConfig
 	schema        Schema
-	pool          *pgxpool.Pool
+	pool          *sharedPool
+	turns         chan struct{} // has a token for each call that it may make now
+	directPool    *sharedPool
+	directRefused atomic.Bool
 	id            string
 	taskNames     []string
 	scheduleNames []string
 	tasks         map[string]Task
 }
 
-// NewWorker connects lazily, as the application's pool would.
-func NewWorker(ctx context.Context, like *pgxpool.Pool, schema Schema, cfg WorkerConfig) (*Worker, error) {
-	pool, err := PoolLike(ctx, like, 2)
+// NewWorker connects lazily, as the application's pool would. The direct connection has the settings
+// of direct, which may be the same pool.
+func NewWorker(like, direct *pgxpool.Pool, schema Schema, cfg WorkerConfig) *Worker {
 	tasks := map[string]Task{}
 	for _, t := range cfg.Tasks {
 		tasks[t.Name] = t
 	}
-	return &Worker{
-		WorkerConfig: cfg, tasks: tasks, schema: schema, pool: pool, id: rand.Text(),
+	w := &Worker{
+		WorkerConfig: cfg, tasks: tasks, schema: schema, id: rand.Text(),
+		pool: joinPool(like, callsPerWorker), turns: make(chan struct{}, callsPerWorker),
 		taskNames:     column(cfg.Tasks, func(t Task) string { return t.Name }),
 		scheduleNames: column(cfg.Schedules, func(s NewSchedule) string { return s.Name }),
-	}, err
+	}
+	for range callsPerWorker {
+		w.turns <- struct{}{}
+	}
+	if w.directPool = w.pool; direct != like {
+		w.directPool = joinPool(direct, 0)
+	}
+	return w
 }
 
-// Close closes the worker's connections.
-func (w *Worker) Close() { ClosePool(w.pool) }
+// Close closes the connections that no other worker shares.
+func (w *Worker) Close() {
+	if w.pool.leave(); w.directPool != w.pool {
+		w.directPool.leave()
+	}
+}
 
 // Register implements [engine.Store]. A login that is refused at the start is not retried.
 func (w *Worker) Register(ctx context.Context) error {
@@ -65,7 +81,7 @@ func (w *Worker) Register(ctx context.Context) error {
 	w.queueHeartbeat(tx, nil)
 	tx.call("pg_catalog.clock_timestamp()", "declare_tasks", w.taskArgs()).QueryRow(into(&now))
 	err := tx.commit(ctx)
-	if HasCode(err, classLogin, codeNoDatabase) {
+	if loginRefused(err) {
 		return &engine.FatalError{Err: fmt.Errorf("pgwork: check the connection settings: %w", err)}
 	}
 	if err != nil || len(w.Schedules) == 0 {
@@ -103,15 +119,11 @@ func (w *Worker) queueHeartbeat(tx *pipeline, activity []engine.Activity) {
 	}
 }
 
-// Renew implements [engine.Store].
-func (w *Worker) Renew(ctx context.Context, leases []int64, activity []engine.Activity) (renewed []int64, err error) {
+// Heartbeat implements [engine.Store].
+func (w *Worker) Heartbeat(ctx context.Context, activity []engine.Activity) error {
 	tx := w.begin()
 	w.queueHeartbeat(tx, activity)
-	if len(leases) > 0 {
-		tx.queue(`select pgwork.renew($1, $2)`, leases, w.Lease).QueryRow(into(&renewed))
-	}
-	err = tx.commit(ctx)
-	return renewed, err
+	return tx.commit(ctx)
 }
 
 // Unregister implements [engine.Store].
