@@ -182,11 +182,12 @@ func (p *Proxy) forward(l *link, from, to net.Conn, way *direction) {
 	p.running.Go(func() {
 		defer close(inFlight)
 		buf := make([]byte, 64<<10)
-		for {
+		for backlog := false; ; {
 			n, err := from.Read(buf)
 			for rest := bytes.Clone(buf[:n]); len(rest) > 0; {
-				data := rest[:p.pace(way, len(rest))]
+				data := rest[:p.pace(way, len(rest), backlog)]
 				rest = rest[len(data):]
+				backlog = len(rest) > 0 || n == len(buf)
 				due := time.Now()
 				p.mu.Lock()
 				if from != l.client {
@@ -215,12 +216,13 @@ func (p *Proxy) forward(l *link, from, to net.Conn, way *direction) {
 	p.change(func() { p.drop(l) })
 }
 
-// pace waits until some of n bytes have passed under the limit, and returns how many.
-func (p *Proxy) pace(way *direction, n int) int {
+// pace waits until some of n bytes have passed under the limit, and returns how many. A backlog makes up
+// for sleeps that a busy machine has stretched.
+func (p *Proxy) pace(way *direction, n int, backlog bool) int {
 	p.mu.Lock()
 	if p.bitsPerSecond > 0 {
 		n = min(n, max(p.bitsPerSecond/8/100, 1))
-		if now := time.Now(); way.freeAt.Before(now) {
+		if now := time.Now(); way.freeAt.Before(now) && (!backlog || now.Sub(way.freeAt) > time.Second) {
 			way.freeAt = now
 		}
 		way.freeAt = way.freeAt.Add(time.Duration(8*n) * time.Second / time.Duration(p.bitsPerSecond))
