@@ -148,3 +148,28 @@ func TestImportFromRiverInASchema(t *testing.T) {
 
 	assert.Equal(t, map[string]int{"waiting": 1}, d.run(d.plan(importer.River("jobs"))).Moved)
 }
+
+func TestImportLeavesWhatRiverProsPendingJobsWaitFor(t *testing.T) {
+	t.Parallel()
+	d := newDatabase(t)
+	insert := startRiver(d, "")
+	for _, job := range []struct {
+		kind, metadata string
+		pending        bool
+	}{
+		{"first", `{"workflow_id": "w1", "task": "a"}`, false},
+		{"second", `{"workflow_id": "w1", "task": "b", "deps": ["a"]}`, true},
+		{"last", `{"workflow_id": "w2", "task": "b", "deps": ["a"]}`, false},
+		{"head", `{"seq_key": "s1"}`, false},
+		{"behind", `{"seq_key": "s1"}`, true},
+		{"alone", `{"seq_key": "s2"}`, false},
+		{"plain", `{}`, false},
+	} {
+		insert(job.kind, river.InsertOpts{Queue: "unworked", Metadata: []byte(job.metadata), Pending: job.pending})
+	}
+	plan := d.plan(importer.River(""))
+	assert.Equal(t, map[string]int{
+		"pending": 2, "in a workflow with pending jobs, which River would cancel": 1, "in a sequence with pending jobs, which wait for it": 1,
+	}, plan.Staying)
+	assert.Equal(t, map[string]int{"last": 1, "alone": 1, "plain": 1}, d.run(plan).Moved)
+}

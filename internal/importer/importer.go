@@ -94,7 +94,12 @@ func NewPlan(ctx context.Context, q *pgwork.Queue, source Source) (*Plan, error)
 		job          plannedJob
 		task, reason string
 	)
-	rows, _ := q.Pool().Query(ctx, `
+	tx, err := p.begin(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer tx.Rollback(ctx)
+	rows, _ := tx.Query(ctx, `
 		select id, octet_length(concat(payload, meta, errors)), task, coalesce(reason, '')
 		from `+source.checkedJobs()+` j order by priority, run_at, id`)
 	_, err = pgx.ForEachRow(rows, []any{&job.id, &job.bytes, &task, &reason}, func() error {
@@ -108,10 +113,20 @@ func NewPlan(ctx context.Context, q *pgwork.Queue, source Source) (*Plan, error)
 	})
 	if store.HasCode(err, "42P01") {
 		return nil, fmt.Errorf("%s's table %s is not in this database: %w", source.name, source.table, err)
+	} else if store.HasCode(err, "42501") {
+		return nil, fmt.Errorf("this role can't see all of %s's jobs; connect as the owner of %s: %w", source.name, source.table, err)
 	} else if err != nil {
 		return nil, fmt.Errorf("reading %s's jobs: %w", source.name, err)
 	}
 	return p, nil
+}
+
+// begin turns row security off, which makes it an error where it would hide jobs. It also lifts the
+// server's timeout, as a plan reads every job.
+func (p *Plan) begin(ctx context.Context) (pgx.Tx, error) {
+	return p.queue.Pool().BeginTx(ctx, pgx.TxOptions{
+		BeginQuery: "begin isolation level read committed; set local row_security = off; set local statement_timeout = 0",
+	})
 }
 
 // Len returns how many jobs are to move.
@@ -168,7 +183,7 @@ func (p *Plan) moveBatch(ctx context.Context, ids []int64, result *Result) error
 // move returns the tasks of the jobs that it moved, by their old ids, or else moves none and returns
 // the jobs whose keys are taken.
 func (p *Plan) move(ctx context.Context, ids, keyless []int64) (tasks map[int64]string, clashed []int64, err error) {
-	tx, err := p.queue.Pool().BeginTx(ctx, pgx.TxOptions{IsoLevel: pgx.ReadCommitted})
+	tx, err := p.begin(ctx)
 	if err != nil {
 		return nil, nil, err
 	}
