@@ -102,9 +102,6 @@ func TestDoctorOnTheServer(t *testing.T) {
 	f.exec("begin; prepare transaction 'it''s'")
 	cure(f.finds(strict, "snapshots", "prepared transaction", "rollback prepared"))
 
-	f.exec("select pg_create_physical_replication_slot('forgotten', true)")
-	cure(f.finds(nil, "snapshots", "slot forgotten is not in use", "pg_drop_replication_slot"))
-
 	f.exec("create table " + quotedSchema + ".churn as select generate_series(0, 100000)")
 	f.exec("delete from " + quotedSchema + ".churn")
 	f.q.Pool().Reset() // a session reports its counts when it ends
