@@ -145,6 +145,10 @@ func TestPrintedSQLMakesAWorkingQueue(t *testing.T) {
 	require.NoError(t, err)
 	s.ok("--schema", "other", "add", "mail")
 	s.fails(exitSchema, `"pgwork"`, "add", "mail")
+
+	assert.Contains(t, s.ok("migrate", "--sql", "--schema", "other", "--format", "goose"), "-- +goose StatementBegin\n"+script)
+	s.fails(exitUsage, "plain or goose", "migrate", "--sql", "--format", "flyway")
+	s.fails(exitUsage, "needs --sql", "migrate", "--format", "goose")
 }
 
 func TestJobsPagesUpToItsLimit(t *testing.T) {
