@@ -18,7 +18,9 @@ func init() {
 }
 
 // Migrate creates the queue's schema or brings it up to date. It is safe to call from many
-// processes at once and under load, and locks no table when there is nothing to do.
+// processes at once and under load, and locks no table when there is nothing to do. It also mends
+// a schema that was renamed, or restored without its privileges, by pointing the queue's functions at
+// the new name and taking them from PUBLIC.
 func (q *Queue) Migrate(ctx context.Context) error {
 	return schema.Current.Migrate(ctx, q.pool, q.client.Schema)
 }

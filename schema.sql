@@ -60,6 +60,7 @@
 \if :pgwork_own_transaction \\ begin; \endif
 
 \ir sql/install_begin.sql
+\ir sql/rename.sql
 \ir migrations/0002_second_release.sql
 call run_migrations();
 
@@ -304,6 +305,7 @@ end $$;
 
 -- A function in the SQL language must come after those that it calls.
 \ir sql/view.sql
+\ir sql/settings.sql
 \ir sql/wakeups.sql
 \ir sql/markers.sql
 \ir sql/turns.sql

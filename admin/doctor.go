@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -46,9 +47,8 @@ type DoctorOptions struct {
 // Doctor looks for what commonly ails a queue, and changes nothing. It leaves out the checks that a
 // missing schema or grant rules out. On an error it returns the checks made so far.
 func (c *Client) Doctor(ctx context.Context, opts *DoctorOptions) ([]Check, error) {
-	d := doctor{c, *cmp.Or(opts, &DoctorOptions{})}
+	d := &doctor{c: c, opts: *cmp.Or(opts, &DoctorOptions{}), usable: true}
 	var checks []Check
-	usable := true
 	for _, check := range []struct {
 		name        string
 		run         func(context.Context) ([]Problem, error)
@@ -62,7 +62,7 @@ func (c *Client) Doctor(ctx context.Context, opts *DoctorOptions) ([]Check, erro
 		{"connections", d.connections, false},
 		{"workers", d.workers, true},
 	} {
-		if check.needsAccess && !usable {
+		if check.needsAccess && !d.usable {
 			continue
 		}
 		problems, err := check.run(ctx)
@@ -71,7 +71,7 @@ func (c *Client) Doctor(ctx context.Context, opts *DoctorOptions) ([]Check, erro
 		}
 		checks = append(checks, Check{check.name, append([]Problem{}, problems...)})
 		if len(problems) > 0 && (check.name == "grants" || check.name == "schema") {
-			usable = false
+			d.usable = false
 		}
 	}
 	return checks, nil
@@ -80,9 +80,11 @@ func (c *Client) Doctor(ctx context.Context, opts *DoctorOptions) ([]Check, erro
 type doctor struct {
 	c    *Client
 	opts DoctorOptions
+	// usable says that no check has found fault with the schema or the grants.
+	usable bool
 }
 
-func (d doctor) grants(ctx context.Context) (problems []Problem, err error) {
+func (d *doctor) grants(ctx context.Context) (problems []Problem, err error) {
 	lacks, err := readRecords[struct {
 		Role              string
 		Usage             bool
@@ -107,11 +109,13 @@ func (d doctor) grants(ctx context.Context) (problems []Problem, err error) {
 	return problems, nil
 }
 
-func (d doctor) version(ctx context.Context) ([]Problem, error) {
+func (d *doctor) version(ctx context.Context) ([]Problem, error) {
 	v, err := read(ctx, d.c, func(s session) (store.Version, error) { return d.c.schema.Version(ctx, s.tx) })
 	switch {
-	case err != nil || v.Check(d.c.schema, schema.Current.Version) == nil:
+	case err != nil:
 		return nil, err
+	case v.Check(d.c.schema, schema.Current.Version) == nil:
+		return d.damage(ctx)
 	case v.Version == 0:
 		return []Problem{{fmt.Sprintf("schema %q holds no queue", d.c.schema), `check the database and the schema's name, or run "pgwork migrate"`}}, nil
 	}
@@ -122,7 +126,19 @@ func (d doctor) version(ctx context.Context) ([]Problem, error) {
 	return []Problem{{fmt.Sprintf("schema %q is at version %d, and this program is for version %d", d.c.schema, v.Version, schema.Current.Version), cure}}, nil
 }
 
-func (d doctor) snapshots(ctx context.Context) ([]Problem, error) {
+func (d *doctor) damage(ctx context.Context) ([]Problem, error) {
+	damage, err := d.c.schema.Damage(ctx, d.c.q.Pool())
+	if err != nil || damage.None() {
+		return nil, err
+	}
+	cure := `run "pgwork migrate" as its owner`
+	if damage.Exposed {
+		cure += `, and grant each role what it needs (see "Roles" in docs/production.md)`
+	}
+	return []Problem{{fmt.Sprintf("schema %q needs mending, as %s", d.c.schema, damage), cure}}, nil
+}
+
+func (d *doctor) snapshots(ctx context.Context) ([]Problem, error) {
 	problems, err := readRecords[Problem](ctx, d.c, "horizon",
 		args{"seconds": cmp.Or(d.opts.SnapshotAge, 5*time.Minute).Seconds(), "transactions": 1_000_000})
 	for i := range problems {
@@ -131,24 +147,37 @@ func (d doctor) snapshots(ctx context.Context) ([]Problem, error) {
 	return problems, err
 }
 
-func (d doctor) bloat(ctx context.Context) ([]Problem, error) {
+func (d *doctor) bloat(ctx context.Context) ([]Problem, error) {
 	return readRecords[Problem](ctx, d.c, "bloat", args{"schema": d.c.q.Schema(), "rows": maxDeadRows})
 }
 
-// listen sends a notification from one connection to another, on a channel that no worker hears.
-func (d doctor) listen(ctx context.Context) ([]Problem, error) {
-	pool := d.c.q.Pool()
-	var setting string
-	if err := pool.QueryRow(ctx, `select coalesce(current_setting('pgwork.notify', true), '')`).Scan(&setting); err != nil {
-		return nil, err
-	}
-	switch strings.ToLower(setting) {
-	case "off", "false", "0":
+func (d *doctor) notifyOff(ctx context.Context) ([]Problem, error) {
+	return read(ctx, d.c, func(s session) ([]Problem, error) {
+		setting, err := scalar[string](ctx, s, `select coalesce(current_setting(@name::text, true), '')`, args{"name": "pgwork.notify"})
+		if slices.Contains([]string{"off", "false", "0"}, strings.ToLower(setting)) {
+			return []Problem{{
+				"pgwork.notify is off, so a job waits for a worker's next poll",
+				"unless that is meant, reset pgwork.notify for this role or database",
+			}}, nil
+		} else if err != nil || !d.usable {
+			return nil, err
+		}
+		if on, err := scalar[bool](ctx, s, `select pgwork.notifying()`, nil); err != nil || on {
+			return nil, err
+		}
 		return []Problem{{
-			"pgwork.notify is off, so a job waits for a worker's next poll",
-			"unless that is meant, reset pgwork.notify for this role or database",
+			"notifications are off for this queue, so a job waits for a worker's next poll",
+			s.schema.SQL("unless that is meant, restart the workers after: select pgwork.set_notify(true);"),
 		}}, nil
+	})
+}
+
+// listen sends a notification from one connection to another, on a channel that no worker hears.
+func (d *doctor) listen(ctx context.Context) ([]Problem, error) {
+	if problems, err := d.notifyOff(ctx); err != nil || len(problems) > 0 {
+		return problems, err
 	}
+	pool := d.c.q.Pool()
 	pooled, err := pool.Acquire(ctx)
 	if err != nil {
 		return nil, err
@@ -174,7 +203,7 @@ func (d doctor) listen(ctx context.Context) ([]Problem, error) {
 	}}, ctx.Err()
 }
 
-func (d doctor) connections(ctx context.Context) ([]Problem, error) {
+func (d *doctor) connections(ctx context.Context) ([]Problem, error) {
 	limits, err := readRecords[struct {
 		Name       string
 		Size, Free int
@@ -188,7 +217,7 @@ func (d doctor) connections(ctx context.Context) ([]Problem, error) {
 	}}, nil
 }
 
-func (d doctor) workers(ctx context.Context) (problems []Problem, err error) {
+func (d *doctor) workers(ctx context.Context) (problems []Problem, err error) {
 	stats, err := d.c.Stats(ctx)
 	for _, task := range stats {
 		// Only a worker gives a lane's first job its turn, so with none, that job is still blocked.

@@ -5,7 +5,9 @@ declare
   entry regprocedure;
 begin
   for entry in
-    select p.oid from pg_proc p where p.pronamespace = quote_ident(current_schema())::regnamespace and p.prosecdef
+    select p.oid from pg_proc p
+    where p.pronamespace = quote_ident(current_schema())::regnamespace and p.prosecdef
+      and 'search_path=' || current_setting('search_path') = any (p.proconfig)
   loop
     execute format('revoke all on function %s from public', entry);
   end loop;

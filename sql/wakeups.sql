@@ -10,7 +10,7 @@ create or replace function try_lock(purpose text) returns boolean language sql a
 $$;
 
 create or replace function notifying() returns boolean language sql stable as $$
-  select coalesce(lower(current_setting('pgwork.notify', true)) not in ('off', 'false', '0'), true)
+  select coalesce(lower(nullif(current_setting('pgwork.notify', true), '')) not in ('off', 'false', '0'), notifies_by_default())
 $$;
 
 -- Returns whether notifications are on.

@@ -18,6 +18,8 @@ type Release struct {
 	// Version is one more than the number of migrations.
 	Version    int
 	statements string
+	// repairs are those of the statements that mend a [store.Damage]. They lock no table.
+	repairs string
 }
 
 // Load reads a release from its files, which start at schema.sql.
@@ -38,6 +40,8 @@ func Load(files fs.FS) (r Release, err error) {
 			fmt.Fprintf(&b, "\n-- %s\n\n%s\n", name, included)
 			if path.Dir(name) == "migrations" {
 				r.Version++
+			} else if name == "sql/rename.sql" || name == "sql/grants.sql" {
+				r.repairs += string(included)
 			}
 		} else if !strings.HasPrefix(line, `\`) { // psql's other commands only see to the transaction
 			b.WriteString(line)
