@@ -185,6 +185,7 @@ func (s Spec) encode() (engine.NewJob, error) {
 	if err := o.check(); err != nil {
 		return job, err
 	}
+	job.Key, job.HasParents = o.Key, o.Parents != nil
 	text, err := json.Marshal(o)
 	if job.Options = string(text); strings.Contains(job.Options, `\u202`) {
 		job.Options = lineSeparators.Replace(job.Options)

@@ -1,4 +1,4 @@
--- What happens while a job runs: crash counts, cancellation, Complete and steps.
+-- What happens while a job runs: crash counts, cancellation, Complete, steps, and the keys for Then.
 
 -- What a job's crashes in a row mean. A crash counts against every job that the worker had claimed,
 -- until the job is a suspect. From then on only a crash while it runs counts; see count_crash.
@@ -98,3 +98,39 @@ begin
   return stored;
 end $$;
 call pin_plans('store_steps');
+
+-- For each key, the id of the transaction that holds it: 0 for none, and -1 for one that has yet to
+-- commit the key's row. Only an insert can find that one, so this tries an insert and takes it back.
+create or replace function key_holders(keys text[], tasks text[])
+returns bigint[] language plpgsql security definer set search_path from current set lock_timeout = '1ms' as $$
+declare
+  holders bigint[] := array_fill(0, array[cardinality(keys)]);
+begin
+  for i in 1 .. cardinality(keys) loop
+    begin
+      insert into job_key as k (key, task, job_ids) values (keys[i], tasks[i], '{}')
+      on conflict (key, task) do update set job_ids = k.job_ids where false; -- only locks
+      raise no_data_found;
+    exception
+      when no_data_found then null;
+      when lock_not_available then
+        holders[i] := coalesce((select k.xmax::text::bigint from job_key k where k.key = keys[i] and k.task = tasks[i]), -1);
+    end;
+  end loop;
+  return holders;
+end $$;
+call pin_plans('key_holders');
+
+-- Waits in line for keys, before the transaction has locked anything else. With several, it holds some
+-- while it waits, so it gives up before an application could be chosen as a deadlock's victim.
+create or replace function await_keys(keys text[], tasks text[])
+returns void language plpgsql security definer set search_path from current set lock_timeout = '3s' as $$
+begin
+  for i in 1 .. cardinality(keys) loop
+    if i = 2 then
+      set local lock_timeout = '400ms';
+    end if;
+    perform from job_key k where k.key = keys[i] and k.task = tasks[i] for no key update;
+  end loop;
+end $$;
+call pin_plans('await_keys');

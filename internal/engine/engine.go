@@ -49,14 +49,15 @@ type Engine struct {
 	handlerContext context.Context //nolint:containedctx // runs start from several goroutines
 	stop           context.CancelFunc
 
-	newWork        signal // to the claimer: there may be new jobs
-	stateChanged   signal // to the claimer: this worker's own state has changed
-	outcomesReady  signal // to the settler: there are outcomes
-	queueEmptied   signal // to the settler: the queue is empty
-	windingDown    signal // to the shutdown: a run is over, or outcomes were stored
-	checkCanceled  signal // to the watcher: a running job may have been canceled
-	statusChanged  signal // to the reporter
-	outcomesStored signal // to a suspect that waits to run alone
+	newWork          signal // to the claimer: there may be new jobs
+	stateChanged     signal // to the claimer: this worker's own state has changed
+	outcomesReady    signal // to the settler: there are outcomes
+	outcomesSetAside signal // to the retrying loop: outcomes have met a lock
+	queueEmptied     signal // to the settler: the queue is empty
+	windingDown      signal // to the shutdown: a run is over, or outcomes were stored
+	checkCanceled    signal // to the watcher: a running job may have been canceled
+	statusChanged    signal // to the reporter
+	outcomesStored   signal // to a suspect that waits to run alone
 
 	narrowed atomic.Bool // the last notification named a task
 
@@ -66,6 +67,7 @@ type Engine struct {
 	queue      queue
 	runs       map[*run]struct{}
 	outcomes   []*Job
+	pending    pendingOutcomes
 	leases     map[int64]*lease
 	renewals   renewals
 	throughput throughput
@@ -97,6 +99,7 @@ func New(cfg Config) *Engine {
 		Config: cfg, tasks: map[string]*Task{},
 		newWork: newSignal(), stateChanged: newSignal(), outcomesReady: newSignal(), queueEmptied: newSignal(),
 		windingDown: newSignal(), checkCanceled: newSignal(), statusChanged: newSignal(), outcomesStored: newSignal(),
+		outcomesSetAside: newSignal(), pending: pendingOutcomes{byNeed: map[string]*pendingSet{}},
 		runs: map[*run]struct{}{}, leases: map[int64]*lease{}, activity: map[string]*Activity{},
 	}
 	for _, t := range cfg.Tasks {
@@ -162,6 +165,7 @@ func (e *Engine) Run(ctx context.Context, started func(context.Context)) error {
 	}
 	loops.Go(func() { started(lasting) })
 	loops.Go(func() { e.settle(lasting) })
+	loops.Go(func() { e.retryPending(lasting) })
 	loops.Go(func() { e.renewLeases(lasting) })
 	loops.Go(func() { e.sendHeartbeats(lasting) })
 	loops.Go(func() { e.watch(lasting) })

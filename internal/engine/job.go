@@ -103,7 +103,13 @@ type Report struct {
 // NewJob is a job to enqueue. Its payload and options are JSON; the options may be empty.
 type NewJob struct {
 	Task, Payload, Options string
+	// Key and HasParents repeat those options that can make an enqueue wait.
+	Key        string
+	HasParents bool
 }
+
+// Key is a job's key, which belongs to a task.
+type Key struct{ Name, Task string }
 
 // rowBytes is what a job's row takes beside its payload and options.
 const rowBytes = 100

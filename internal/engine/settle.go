@@ -3,6 +3,7 @@ package engine
 import (
 	"context"
 	"errors"
+	"slices"
 	"strconv"
 	"time"
 
@@ -16,48 +17,39 @@ const (
 	maxSettleBytes = 16 << 20
 )
 
-// settle stores outcomes, as many at a time as have gathered, until ctx ends.
+// settle stores outcomes, as many at a time as have gathered, until ctx ends. It leaves those that meet
+// a lock to [Engine.retryPending].
 func (e *Engine) settle(ctx context.Context) {
-	var (
-		pending []*Job // outcomes that met a lock
-		retry   <-chan time.Time
-		retries int
-	)
 	for {
-		var batch []*Job
 		select {
 		case <-ctx.Done():
 			return
-		case <-retry:
-			batch, pending, retry = pending, nil, nil
-			retries++
 		case <-e.outcomesReady:
-			e.linger()
-			batch = e.takeOutcomes()
 		}
-		if len(batch) == 0 {
-			continue
+		e.linger()
+		left, ok := e.store(ctx, e.setAsideIf(e.takeOutcomes(), e.isAwaited), nil)
+		// One busy key undoes a whole call, so those that need none get another.
+		if rest := e.setAsideIf(left, func(string) bool { return true }); ok && len(rest) < len(left) {
+			left, ok = e.store(ctx, rest, nil)
 		}
-		locked, ok := e.store(ctx, batch)
 		if !ok {
 			return
 		}
-		pending = append(pending, locked...)
-		if len(pending) == 0 {
-			retries = 0
-		} else if retry == nil {
-			retry = time.After(RetryDelay(retries))
-		}
+		e.setAside(left)
 	}
 }
 
-// store stores a batch, and returns the outcomes that met a lock. If the database won't take the
-// batch, it tries each half, to single out the cause. It is false if the worker has to stop.
-func (e *Engine) store(ctx context.Context, batch []*Job) (pending []*Job, ok bool) {
+// store stores a batch, after waiting for some keys, and returns the outcomes that a lock kept out. If the
+// database won't take the batch, it tries each half, to single out the cause. It is false if the worker has to stop.
+func (e *Engine) store(ctx context.Context, batch []*Job, await []Key) (pending []*Job, ok bool) {
+	if len(batch) == 0 {
+		return nil, true
+	}
+	closing := e.closing(batch)
 	var settled Settled
 	var rejection error
 	if !e.persist(ctx, func(ctx context.Context) (err error) {
-		settled, err = e.Store.Settle(ctx, batch, e.closing(batch))
+		settled, err = e.Store.Settle(ctx, batch, closing, await)
 		if errors.Is(err, ErrLocked) || errors.Is(err, ErrRefused) && !batch[0].refused {
 			rejection, err = err, nil
 		}
@@ -67,24 +59,31 @@ func (e *Engine) store(ctx context.Context, batch []*Job) (pending []*Job, ok bo
 	}
 	switch {
 	case rejection == nil:
+	case errors.Is(rejection, ErrLocked):
+		return slices.Clone(batch), true
 	case len(batch) > 1:
-		first, ok := e.store(ctx, batch[:len(batch)/2])
+		first, ok := e.store(ctx, batch[:len(batch)/2], await)
 		if !ok {
 			return nil, false
 		}
-		second, ok := e.store(ctx, batch[len(batch)/2:])
+		second, ok := e.store(ctx, batch[len(batch)/2:], await)
 		return append(first, second...), ok
-	case errors.Is(rejection, ErrLocked):
-		settled = Settled{Pending: batch}
 	default:
 		batch[0].refused, batch[0].Outcome.Kind = true, FailedPermanently
 		batch[0].Outcome.Report = &Report{
 			Error: "storing the outcome: " + strconv.QuoteToASCII(rejection.Error()), Logged: "the database refused its outcome",
 		}
-		return e.store(ctx, batch)
+		return e.store(ctx, batch, nil)
 	}
 	e.logFailures(settled)
-	return e.release(batch, settled), true
+	pending = e.release(batch, settled)
+	if emptied := e.emptiedBeside(batch, closing); len(emptied) > 0 {
+		_ = e.try(ctx, func(ctx context.Context) error { // otherwise they expire
+			_, err := e.Store.Settle(ctx, nil, emptied, nil)
+			return err
+		})
+	}
+	return pending, true
 }
 
 func (e *Engine) linger() {
@@ -106,15 +105,20 @@ func (e *Engine) linger() {
 func (e *Engine) takeOutcomes() []*Job {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	n := 0
-	for bytes := 0; n < min(len(e.outcomes), maxSettle) && bytes < maxSettleBytes; n++ {
-		bytes += e.outcomes[n].Outcome.bytes()
-	}
+	n := batchLength(e.outcomes)
 	batch := e.outcomes[:n:n]
 	if e.outcomes = append(make([]*Job, 0, n), e.outcomes[n:]...); len(e.outcomes) > 0 {
 		e.outcomesReady.raise()
 	}
 	return batch
+}
+
+// batchLength is how many of these outcomes go in the next call.
+func batchLength(jobs []*Job) (n int) {
+	for bytes := 0; n < min(len(jobs), maxSettle) && bytes < maxSettleBytes; n++ {
+		bytes += jobs[n].Outcome.bytes()
+	}
+	return n
 }
 
 // closing returns the leases that a batch empties.
@@ -131,6 +135,22 @@ func (e *Engine) closing(batch []*Job) (closing []int64) {
 		}
 	}
 	return closing
+}
+
+// emptiedBeside returns a stored batch's other leases that are now empty. That happens when both loops
+// store the last of a lease's jobs at the same time, so that neither is closing it.
+func (e *Engine) emptiedBeside(batch []*Job, closing []int64) (emptied []int64) {
+	seen := setOf(closing)
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	var last *lease
+	for _, job := range batch {
+		if job.lease != last && job.lease.jobs == 0 && !seen[job.Lease] {
+			seen[job.Lease], emptied = true, append(emptied, job.Lease)
+		}
+		last = job.lease
+	}
+	return emptied
 }
 
 // release lets go of the jobs whose outcomes were stored, and returns the rest.

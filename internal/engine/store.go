@@ -34,8 +34,11 @@ type Store interface {
 	// Canceled returns those of the running jobs that were canceled or deleted.
 	Canceled(ctx context.Context, ids []int64) ([]int64, error)
 	// Settle stores outcomes, and removes the closing leases unless a pending job carries them.
-	// After [ErrLocked] or [ErrRefused] it has stored nothing.
-	Settle(ctx context.Context, jobs []*Job, closing []int64) (Settled, error)
+	// After [ErrLocked] or [ErrRefused] it has stored nothing. It waits in line for the keys in
+	// "await", for a few seconds at most, and for nothing else.
+	Settle(ctx context.Context, jobs []*Job, closing []int64, await []Key) (Settled, error)
+	// KeyHolders returns for each key a number that stands for the transaction that holds it, or 0.
+	KeyHolders(ctx context.Context, keys []Key) ([]int64, error)
 	// Renew extends leases. Unless claimAge is 0, it also extends those of a claim that was sent that long ago.
 	Renew(ctx context.Context, leases []int64, claimAge time.Duration) (Renewal, error)
 	// Heartbeat says that the worker is alive, and records activity.

@@ -189,7 +189,7 @@ func (s *memoryStore) Claim(ctx context.Context, c planner.Claim) ([]engine.Yiel
 	})
 }
 
-func (s *memoryStore) Settle(ctx context.Context, jobs []*engine.Job, closing []int64) (engine.Settled, error) {
+func (s *memoryStore) Settle(ctx context.Context, jobs []*engine.Job, closing []int64, _ []engine.Key) (engine.Settled, error) {
 	return engine.Settled{}, s.call(ctx, "Settle", func() {
 		for _, job := range jobs {
 			if r := s.rows[job.ID-1]; r.lease == job.Lease {

@@ -3,7 +3,6 @@ package store
 import (
 	"cmp"
 	"context"
-	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgtype"
@@ -55,8 +54,6 @@ func (w *Worker) ReadSteps(ctx context.Context, job *engine.Job) (map[string]str
 
 // StoreSteps implements [engine.StepStore].
 func (w *Worker) StoreSteps(ctx context.Context, steps []engine.Step) ([]bool, error) {
-	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
-	defer cancel()
 	numbers, err := result[[]int64](ctx, w, "store_steps", []arg{
 		{"ids", column(steps, func(s engine.Step) int64 { return s.Job.ID })},
 		{"leases", column(steps, func(s engine.Step) int64 { return s.Job.Lease })},

@@ -17,7 +17,7 @@ var outcomeNames = [...]string{
 }
 
 // Settle implements [engine.Store].
-func (w *Worker) Settle(ctx context.Context, jobs []*engine.Job, closing []int64) (s engine.Settled, err error) {
+func (w *Worker) Settle(ctx context.Context, jobs []*engine.Job, closing []int64, await []engine.Key) (s engine.Settled, err error) {
 	var (
 		described []*engine.Job
 		plain     = make([]*engine.Job, 0, len(jobs))
@@ -42,6 +42,9 @@ func (w *Worker) Settle(ctx context.Context, jobs []*engine.Job, closing []int64
 	tx := w.begin()
 	if len(described) > 0 { // a job's Then may be large, and outcomes that always time out would never be stored
 		tx.queue(`set local statement_timeout = 0`)
+	}
+	if len(await) > 0 {
+		tx.call("true", "await_keys", keyArgs(await))
 	}
 	tx.call("pending, failed, dead, woken, marked", "settle_jobs", []arg{
 		{"ids", column(all, func(j *engine.Job) int64 { return j.ID })},
@@ -73,6 +76,18 @@ func namesOf(jobs []*engine.Job) (tasks, groups []string) {
 		}
 	}
 	return slices.Collect(maps.Keys(taskSet)), slices.Collect(maps.Keys(groupSet))
+}
+
+// KeyHolders implements [engine.Store].
+func (w *Worker) KeyHolders(ctx context.Context, keys []engine.Key) ([]int64, error) {
+	return result[[]int64](ctx, w, "key_holders", keyArgs(keys))
+}
+
+func keyArgs(keys []engine.Key) []arg {
+	return []arg{
+		{"keys", column(keys, func(k engine.Key) string { return k.Name })},
+		{"tasks", column(keys, func(k engine.Key) string { return k.Task })},
+	}
 }
 
 func address(job *engine.Job) pgtype.TID {
