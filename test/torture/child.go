@@ -33,18 +33,19 @@ type role string
 const (
 	producer role = "producer"
 	worker   role = "worker"
-	// A bulk worker has no slow handlers, so it claims far ahead and loses many jobs in a crash.
-	bulkWorker role = "bulk-worker"
+	// A quick worker has no slow handlers, so it claims far ahead and loses many jobs in a crash.
+	quickWorker role = "quick-worker"
 )
 
 // childConfig tells a child process its role and where the database is.
 type childConfig struct {
 	Role           role
+	Node           string
 	Process        int64
 	Seed           uint64
 	Dir            string
 	URL, ListenURL string
-	BulkRate       int64 // jobs a second
+	Rate           int64 // of the crowd and bulk jobs together, in jobs a second
 }
 
 // child is a producer or a worker.
@@ -90,7 +91,8 @@ func runChild(text string) (err error) {
 		return err
 	}
 	if c.Role == producer {
-		return c.produce(ctx)
+		c.produce(ctx)
+		return nil
 	}
 	return c.work(ctx)
 }

@@ -28,7 +28,10 @@ const leftoversSQL = `select json_build_object(
 	'keys', (select count(*) from pgwork.job_key),
 	'edges', (select count(*) from pgwork.edge),
 	'markers', (select count(*) from pgwork.marker),
-	'charges', (select count(*) from pgwork.charge),
+	'charges', (select count(*) from pgwork.charge where name not like '` + hourlyPrefix + `%'),
+	'turns', (select count(*) from pgwork.turn),
+	'counts of running jobs', (select count(*) from pgwork.usage),
+	'changes of limits', (select count(*) from pgwork.limit_change),
 	'holds', (select count(*) from pgwork.hold),
 	'schedules', (select count(*) from pgwork.schedule),
 	'steps of no job', (select count(*) from pgwork.step s where not exists (select from pgwork.job j where j.id = s.job_id)),
@@ -40,8 +43,15 @@ func (c *coordinator) drain(ctx context.Context) error {
 	for _, n := range c.nodes[:producers] {
 		c.stop(n, syscall.SIGTERM)
 	}
+	// The canaries go first, since the jobs that are about to be let go are as urgent as they are.
+	if err := c.await(ctx, "select not exists (select from pgwork.job where task = $1)", history.Canary); err != nil {
+		return err
+	}
 	c.log.Add(history.Event{Kind: history.Calm})
 	calm := time.Now()
+	if err := c.setLimits(ctx, map[string]history.Rule{hourlyRule: {}}); err != nil {
+		return err
+	}
 	var left map[string]int64
 	lowest := map[string]int64{}
 	for fellAt, empty := calm, false; !empty && time.Since(fellAt) < drainLimit; engine.Sleep(ctx, 250*time.Millisecond) {
@@ -98,9 +108,11 @@ func (c *coordinator) recordDatabase(ctx context.Context) error {
 	rows, _ := c.pool.Query(ctx, `
 		select json_build_object('kind', $1::text, 'tx', tx) from public.ledger
 		union all select json_build_object('kind', $2::text, 'ref', ref) from public.effect
-		union all select json_build_object('kind', $3::text, 'name', name, 'then', (extract(epoch from at) * 1e6)::bigint) from public.claim
-		union all select json_build_object('kind', $4::text, 'id', id, 'name', state, 'n', attempt, 'text', left(last_error, 100)) from pgwork.jobs`,
-		history.Ledger, history.Effect, history.Claim, history.Row)
+		union all select json_build_object('kind', $3::text, 'id', id, 'name', node, 'then', began, 'claim', at) from public.claim
+		union all select json_build_object('kind', $4::text, 'id', id, 'then', at) from public.stored
+		union all select json_build_object('kind', $5::text, 'id', id, 'ref', payload -> 'ref', 'name', state, 'n', attempt,
+		                                   'text', left(last_error, 100)) from pgwork.jobs`,
+		history.Ledger, history.Effect, history.Claim, history.Stored, history.Row)
 	events, err := pgx.CollectRows(rows, pgx.RowTo[history.Event])
 	if err != nil {
 		return err
@@ -112,7 +124,7 @@ func (c *coordinator) recordDatabase(ctx context.Context) error {
 }
 
 func (c *coordinator) dumpTables(ctx context.Context) error {
-	for _, table := range []string{"job", "lease", "job_key", "edge", "marker", "step"} {
+	for _, table := range []string{"job", "lease", "job_key", "edge", "marker", "step", "turn", "usage", "limit_rule"} {
 		var text []byte
 		sql := "select coalesce(string_agg(to_json(t)::text, e'\\n'), '') from (select * from pgwork." + table + " limit 100000) t"
 		if err := c.pool.QueryRow(ctx, sql).Scan(&text); err != nil {

@@ -28,24 +28,34 @@ type faultKind struct {
 	weight int
 	// longest bounds the fault's duration. Where it is over a lease, some faults make leases expire and some don't.
 	longest time.Duration
-	// onServer faults come one at a time. Others come one at a time for each node.
-	onServer bool
-	do       func(c *coordinator, ctx context.Context, f fault) error
+	target  target
+	do      func(c *coordinator, ctx context.Context, f fault) error
 }
 
+// target is what a fault is done to. Each node has one fault at a time, and so has the server.
+type target int
+
+const (
+	onNode     target = iota
+	onBackends        // on the server, but felt only by one node
+	onServer
+)
+
 var faultKinds = []faultKind{
-	{"SIGKILL", 10, lease / 4, false, stopping(syscall.SIGKILL)},
-	{"SIGTERM", 3, lease / 4, false, stopping(syscall.SIGTERM)},
-	{"SIGSTOP", 8, 2 * lease, false, (*coordinator).freeze},
-	{"dropped", 4, lease / 2, false, onNetwork((*pgtest.Proxy).Cut, nil)},
-	{"lost-replies", 6, lease / 4, false, onNetwork((*pgtest.Proxy).BlackholeReplies, (*pgtest.Proxy).Cut)},
-	{"partition", 4, 2 * lease, false, onNetwork((*pgtest.Proxy).Blackhole, nil)},
-	{"half-open", 2, 6 * lease, false, onNetwork(func(p *pgtest.Proxy) { p.BlackholeSenders("") }, nil)},
-	{"delayed", 3, lease, false, onNetwork(func(p *pgtest.Proxy) { p.Delay(lease / 10) }, func(p *pgtest.Proxy) { p.Delay(0) })},
-	{"long-transaction", 3, 2 * lease, false, (*coordinator).holdTransaction},
-	{"terminated", 5, lease / 4, true, (*coordinator).terminateBackends},
-	{"restart", 2, lease, true, (*coordinator).restartServer},
-	{"failover", 1, lease / 2, true, (*coordinator).failOver},
+	{"SIGKILL", 10, lease / 4, onNode, stopping(syscall.SIGKILL)},
+	{"SIGTERM", 3, lease / 4, onNode, stopping(syscall.SIGTERM)},
+	{"SIGSTOP", 8, 2 * lease, onNode, (*coordinator).freeze},
+	{"dropped", 4, lease / 2, onNode, onNetwork((*pgtest.Proxy).Cut, nil)},
+	{"lost-replies", 6, lease / 4, onNode, onNetwork((*pgtest.Proxy).BlackholeReplies, (*pgtest.Proxy).Cut)},
+	{"partition", 4, 2 * lease, onNode, onNetwork((*pgtest.Proxy).Blackhole, nil)},
+	{"half-open", 2, history.LongestFault, onNode, onNetwork(func(p *pgtest.Proxy) { p.BlackholeSenders("") }, nil)},
+	{"delayed", 3, lease, onNode, slowed(link{delay: lease / 10})},
+	{"slow-link", 3, 2 * lease, onNode, slowed(link{10 * time.Millisecond, 1_000_000})},
+	{"long-transaction", 3, 2 * lease, onNode, (*coordinator).holdTransaction},
+	{"terminated", 5, lease / 4, onBackends, (*coordinator).terminateBackends},
+	{"restart", 2, lease, onServer, (*coordinator).restartServer},
+	{"failover", 1, lease / 2, onServer, (*coordinator).failOver},
+	{"async-failover", 1, lease / 2, onServer, (*coordinator).failOverWithLoss},
 }
 
 // planFaults chooses n faults from the seed. The first round has one of each kind.
@@ -65,16 +75,19 @@ func planFaults(seed uint64, n int, nodes []*node) (plan []fault) {
 
 func (c *coordinator) inject(ctx context.Context, f fault) error {
 	busy := &f.node.busy
-	if f.onServer {
+	if f.target != onNode {
 		busy = &c.serverBusy
 	}
 	busy.Lock()
 	defer busy.Unlock()
-	began := history.Now()
+	e := history.Event{Kind: history.Fault, Name: f.name, Then: history.Now()}
+	if f.target != onServer {
+		e.Text = f.node.name
+	}
 	if err := f.do(c, ctx, f); err != nil {
 		return err
 	}
-	c.log.Add(history.Event{Kind: history.Fault, Name: f.name, Text: f.node.name, Then: began})
+	c.log.Add(e)
 	return nil
 }
 
@@ -106,7 +119,17 @@ func onNetwork(begin, end func(*pgtest.Proxy)) func(*coordinator, context.Contex
 	}
 }
 
+func slowed(l link) func(*coordinator, context.Context, fault) error {
+	return func(_ *coordinator, ctx context.Context, f fault) error {
+		f.node.setLink(l)
+		engine.Sleep(ctx, f.lasts)
+		f.node.setLink(f.node.link)
+		return nil
+	}
+}
+
 // holdTransaction keeps an old snapshot, and the locks that canceling the newest jobs would take.
+// It spares the canaries.
 func (c *coordinator) holdTransaction(ctx context.Context, f fault) error {
 	return c.retry(ctx, func() error {
 		tx, err := c.pool.BeginTx(ctx, pgx.TxOptions{IsoLevel: pgx.ReadCommitted})
@@ -115,7 +138,8 @@ func (c *coordinator) holdTransaction(ctx context.Context, f fault) error {
 		}
 		defer tx.Rollback(ctx)
 		_, err = tx.Exec(ctx, `declare old cursor for select from public.ledger;
-			select from pgwork.job where priority < 0 and finished_at is null order by id desc limit 50 for no key update skip locked`)
+			select from pgwork.job where priority < 0 and task <> 'canary' and finished_at is null
+			order by id desc limit 50 for no key update skip locked`)
 		if err == nil {
 			engine.Sleep(ctx, f.lasts)
 		}
@@ -146,11 +170,36 @@ func (c *coordinator) failOver(ctx context.Context, f fault) error {
 	// Commits that didn't wait for the standby must have reached it too.
 	err = c.exec(ctx, "insert into public.ledger values ($1, 0, 0) on conflict do nothing", c.log.Serial())
 	engine.Sleep(ctx, f.lasts)
-	err = errors.Join(err, c.closeServer())
-	c.server = standby
-	err = errors.Join(err, standby.Promote(ctx))
+	return errors.Join(err, c.server.Stop(), c.promote(ctx, standby))
+}
+
+// failOverWithLoss promotes a standby that has missed the primary's last commits.
+func (c *coordinator) failOverWithLoss(ctx context.Context, f fault) error {
+	standby, err := c.server.AsyncStandby(ctx)
+	if err != nil {
+		return err
+	}
+	loss := history.Event{Kind: history.Loss, Then: history.Now()}
+	err = errors.Join(standby.CatchUp(ctx, c.server), standby.Stop(), c.awaitClaims(ctx))
+	engine.Sleep(ctx, f.lasts)
+	err = errors.Join(err, c.server.Stop())
+	c.log.Add(loss)
+	return errors.Join(err, standby.Restart(ctx), c.promote(ctx, standby))
+}
+
+// awaitClaims waits for new claims, so that a failover has some to lose on a slow machine too.
+func (c *coordinator) awaitClaims(ctx context.Context) error {
+	since := history.Now()
+	return c.await(ctx, "select count(distinct began) >= 10 from public.claim where began > $1", since)
+}
+
+// promote puts a standby in the place of the primary, which has stopped.
+func (c *coordinator) promote(ctx context.Context, standby *pgtest.Server) error {
+	err := standby.Promote(ctx)
 	for _, proxy := range c.proxies {
 		err = errors.Join(err, proxy.Retarget(standby.URL))
 	}
+	err = errors.Join(err, c.closeServer())
+	c.server = standby
 	return err
 }

@@ -28,6 +28,9 @@ func (g generator) name(prefix string, n int) string {
 	return fmt.Sprintf("%s:%d:%d", prefix, time.Now().Unix()/2%1e5, g.rng.IntN(n))
 }
 
+// among returns one of thousands of names.
+func (g generator) among(prefix string) string { return fmt.Sprint(prefix, ":", g.rng.IntN(5000)) }
+
 // simple returns a job that can have any key.
 func (g generator) simple() history.Job {
 	j := history.Job{Ref: g.serial(), Task: taskPlain, Priority: -1 - g.rng.IntN(2), Work: g.upTo(20 * time.Millisecond)}
@@ -35,7 +38,7 @@ func (g generator) simple() history.Job {
 		j.Lane = g.name("lane", 12)
 	}
 	if g.oneIn(4) {
-		j.Group = pick(g.rng, g.name("tenant", 2), g.name("crowd", 20))
+		j.Group = pick(g.rng, g.name("tenant:hot", 2), g.name("team", 4), g.among("tenant"))
 	}
 	if g.oneIn(8) {
 		j.Delay = g.upTo(pick(g.rng, 100*time.Millisecond, 2*time.Second))
@@ -58,14 +61,80 @@ func (g generator) free() history.Job {
 	case j.Task == taskRated:
 		j.Group = g.name("host", 2)
 	case j.Task == taskPlain && (g.oneIn(20) || cancelable(j) && g.oneIn(4)): // long enough to need renewals, and to meet a fault or a Cancel
-		j.Work, j.Lane, j.Group, j.Fails, j.Doomed, j.Complete = g.upTo(3*lease/2), "", "", 0, false, g.oneIn(2)
+		j.Work, j.Lane, j.Group, j.Fails, j.Doomed, j.Complete = g.upTo(5*lease/2), "", "", 0, false, g.oneIn(2)
 	}
 	if g.oneIn(8) {
 		then := g.simple()
 		then.Delay = 0
+		if g.oneIn(4) {
+			then.Mode, then.Key = history.Debounce, g.heldKey()
+		}
 		j.Then = &then
 	}
+	if g.oneIn(100) {
+		j.Padding = g.rng.IntN(200_000)
+	}
 	return j
+}
+
+// heldKey returns a key of the plain task that an application's transaction often has locked.
+func (g generator) heldKey() string { return g.name("held", 2) }
+
+// holding returns the job with which such a transaction takes its key.
+func (g generator) holding() []history.Job {
+	j := g.simple()
+	j.Mode, j.Key = history.Debounce, g.heldKey()
+	return []history.Job{j}
+}
+
+// canaries returns a job with no group, one in a group of its own, and one whose group also has a limit.
+func (g generator) canaries() (jobs []history.Job) {
+	for _, prefix := range []string{"", "canary:", "tenant:canary:"} {
+		j := history.Job{Ref: g.serial(), Task: history.Canary, Priority: urgent}
+		if prefix != "" {
+			j.Group = fmt.Sprint(prefix, j.Ref)
+		}
+		jobs = append(jobs, j)
+	}
+	return jobs
+}
+
+// crowd returns about n brief jobs, in bursts that share a group, a lane, a key or several of those.
+func (g generator) crowd(n int) (jobs []history.Job) {
+	for len(jobs) < n {
+		if g.oneIn(2) {
+			jobs = append(jobs, g.hourly())
+			continue
+		}
+		shared := history.Job{Task: taskCrowd, Priority: -1 - g.rng.IntN(2), Group: g.among("tenant")}
+		switch g.rng.IntN(4) {
+		case 0:
+			shared.Lane, shared.Group = g.among("lane"), pick(g.rng, shared.Group, "")
+		case 1:
+			shared.Mode = pick(g.rng, history.Unique, history.Debounce, history.Throttle)
+			shared.Key, shared.Group = g.among(string(shared.Mode)), pick(g.rng, shared.Group, "")
+		}
+		for range 1 + g.rng.IntN(5) {
+			j := shared
+			j.Ref, j.Work, j.Step = g.serial(), g.upTo(5*time.Millisecond), j.Key == "" && g.oneIn(10)
+			if g.oneIn(20) {
+				j.Fails = 1
+			} else if g.oneIn(20) {
+				j.SnoozeUntil = history.Now().Add(g.upTo(2 * time.Second))
+			}
+			jobs = append(jobs, j)
+		}
+	}
+	return jobs
+}
+
+// hourly returns a job that spends a new group's rate for the hour, and leaves an urgent job waiting in it.
+func (g generator) hourly() history.Job {
+	group := fmt.Sprint(hourlyPrefix, g.serial())
+	return history.Job{
+		Ref: g.serial(), Task: taskCrowd, Priority: -1, Group: group,
+		Then: &history.Job{Ref: g.serial(), Task: taskCrowd, Priority: urgent, Group: group},
+	}
 }
 
 // family returns some jobs, and children of them and of earlier ones. Only a job whose ref is
@@ -106,7 +175,7 @@ func (g generator) family(earlier []history.Job) (jobs []history.Job) {
 func (g generator) shareLimit(jobs []history.Job) {
 	limited := pick(g.rng,
 		history.Job{Task: taskNarrow},
-		history.Job{Task: taskPlain, Group: g.name("tenant", 2)},
+		history.Job{Task: taskPlain, Group: g.name("tenant:hot", 2)},
 		history.Job{Task: taskRated, Group: g.name("host", 2)})
 	for i := range jobs {
 		j := &jobs[i]

@@ -20,9 +20,21 @@ type node struct {
 	name   string // also its application_name
 	config childConfig
 	proxy  *pgtest.Proxy
+	link   link // when no fault has changed it
 
 	busy    sync.Mutex // held for the length of a fault; guards process
 	process *process
+}
+
+// link is the speed of a node's network. The zero value adds no limit.
+type link struct {
+	delay         time.Duration
+	bitsPerSecond int
+}
+
+func (n *node) setLink(l link) {
+	n.proxy.Delay(l.delay)
+	n.proxy.Limit(l.bitsPerSecond)
 }
 
 type process struct {

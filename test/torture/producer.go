@@ -4,12 +4,13 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"math/rand/v2"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/jackc/pgx/v5"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/pgwork/pgwork"
 	"github.com/pgwork/pgwork/internal/engine"
@@ -20,39 +21,41 @@ const (
 	// Each producer has this many sessions for mixed jobs, which pause for up to mixedPause between transactions.
 	mixedSessions = 3
 	mixedPause    = 200 * time.Millisecond
+	canaryEvery   = 500 * time.Millisecond
+	// maxCrowd is the most jobs of the crowd in a transaction.
+	maxCrowd = 200
 	// Producers pause while this many jobs are waiting, so that faults meet work in flight and not a backlog.
-	maxBacklog, maxMixedBacklog = 50_000, 400
+	maxCrowdBacklog, maxMixedBacklog = 2000, 400
 )
 
 const serializationFailure = "40001"
 
-var errRollBack = errors.New("this transaction rolls back by plan")
+var (
+	errRollBack    = errors.New("this transaction rolls back by plan")
+	errParentsLost = errors.New("a failover lost the parents")
+)
 
 // A session runs a producer's transactions one after another. A producer has several.
 type session struct {
 	*child
 	generator
-	// earlier is the last family that is known to have committed, and ids has their ids by ref.
-	earlier []history.Job
-	ids     map[int64]int64
-	// targets are the ids of the latest jobs that may be canceled.
-	targets []int64
+	// earlier is the last family that is known to have committed, in earlierTx. ids has their ids by ref.
+	earlier   []history.Job
+	earlierTx int64
+	ids       map[int64]int64
+	// targets are the ids of the latest jobs that may be canceled, and targetRefs their refs.
+	targets, targetRefs []int64
 }
 
-func (c *child) produce(ctx context.Context) error {
-	var sessions errgroup.Group
-	for i := range uint64(1 + mixedSessions) {
-		s := &session{child: c, generator: generator{rand.New(rand.NewPCG(c.Seed, i)), c.log.Serial}}
-		sessions.Go(func() error {
-			if i == 0 {
-				s.produceBulk(ctx)
-			} else {
-				s.produceMixed(ctx)
-			}
-			return nil
-		})
+func (c *child) produce(ctx context.Context) {
+	loops := append(slices.Repeat([]func(*session, context.Context){(*session).produceMixed}, mixedSessions),
+		(*session).produceCrowd, (*session).produceCanaries, (*session).holdKeys)
+	var sessions sync.WaitGroup
+	for i, loop := range loops {
+		s := &session{child: c, generator: generator{rand.New(rand.NewPCG(c.Seed, uint64(i))), c.log.Serial}}
+		sessions.Go(func() { loop(s, ctx) })
 	}
-	return sessions.Wait()
+	sessions.Wait()
 }
 
 // awaitBacklogBelow returns once fewer than limit of the jobs that match a condition are waiting.
@@ -67,56 +70,81 @@ func (s *session) awaitBacklogBelow(ctx context.Context, condition string, limit
 	}
 }
 
-func (s *session) produceBulk(ctx context.Context) {
+// produceCrowd follows each transaction of the crowd with a smaller one of bulk jobs, so that a slow
+// machine gets the same mix as a fast one.
+func (s *session) produceCrowd(ctx context.Context) {
+	// A group whose first job met a crash keeps that job too until the drain.
+	waiting := fmt.Sprintf("state = 'ready' and task = '%s' and priority > %d and group_name not like '%s%%'", taskCrowd, urgent, hourlyPrefix)
 	for next := time.Now(); engine.Sleep(ctx, time.Until(next)); {
-		if s.oneIn(20) {
-			s.awaitBacklogBelow(ctx, "state = 'ready' and task in ('bulk', 'bulk_batch')", maxBacklog)
+		if s.oneIn(3) {
+			s.awaitBacklogBelow(ctx, waiting, maxCrowdBacklog)
 		}
-		size := 1 + s.rng.Int64N(min(history.MaxBulk, s.BulkRate/2+1))
-		next = next.Add(time.Duration(size) * time.Second / time.Duration(s.BulkRate))
-		task := pick(s.rng, bulkTask, bulkBatchTask, bulkBatchTask)
-		s.transact(ctx, history.Event{N: size}, func(ctx context.Context, tx pgx.Tx, commit *history.Event) error {
-			specs := make([]pgwork.Spec, size)
-			for i := range specs {
-				specs[i] = task.With(commit.Tx*history.MaxBulk + int64(i))
-			}
-			_, err := s.q.EnqueueMany(ctx, tx, specs)
-			return err
-		})
+		jobs := s.crowd(1 + s.rng.IntN(maxCrowd))
+		bulk := 1 + len(jobs)/4
+		next = next.Add(time.Duration(len(jobs)+bulk) * time.Second / time.Duration(s.Rate))
+		s.enqueue(ctx, jobs, 0)
+		s.enqueueBulk(ctx, bulk)
+	}
+}
+
+func (s *session) enqueueBulk(ctx context.Context, size int) {
+	task := pick(s.rng, bulkTask, bulkBatchTask)
+	s.transact(ctx, history.Event{N: int64(size)}, func(ctx context.Context, tx pgx.Tx, commit *history.Event) error {
+		specs := make([]pgwork.Spec, size)
+		for i := range specs {
+			specs[i] = task.With(commit.Tx*history.MaxBulk + int64(i))
+		}
+		_, err := s.q.EnqueueMany(ctx, tx, specs)
+		return err
+	})
+}
+
+func (s *session) produceCanaries(ctx context.Context) {
+	for engine.Sleep(ctx, canaryEvery) {
+		s.enqueue(ctx, s.canaries(), 0)
+	}
+}
+
+// holdKeys keeps a key locked, at times for longer than a lease, while outcomes want to enqueue under it.
+func (s *session) holdKeys(ctx context.Context) {
+	for engine.Sleep(ctx, s.upTo(lease/2)) {
+		s.enqueue(ctx, s.holding(), s.upTo(2*lease))
 	}
 }
 
 func (s *session) produceMixed(ctx context.Context) {
 	for engine.Sleep(ctx, s.upTo(mixedPause)) {
 		if s.oneIn(4) {
-			s.awaitBacklogBelow(ctx, "state <> 'ready' and state = 'blocked'", maxMixedBacklog)
+			s.awaitBacklogBelow(ctx, "state <> 'ready' and state = 'blocked' and task <> '"+taskCrowd+"'", maxMixedBacklog)
 		}
 		if s.oneIn(2) {
-			s.enqueue(ctx, s.keyed())
+			s.enqueue(ctx, s.keyed(), 0)
 		} else {
 			s.appendItem(ctx, s.appended())
 		}
 		family := s.family(s.earlier)
-		if ids := s.enqueue(ctx, family); ids != nil {
-			s.remember(family, ids)
+		if tx, ids := s.enqueue(ctx, family, 0); ids != nil {
+			s.remember(family, tx, ids)
 		}
 		s.cancel(ctx)
 	}
 }
 
-func (s *session) remember(family []history.Job, ids map[int64]int64) {
-	s.earlier, s.ids = family, ids
+func (s *session) remember(family []history.Job, tx int64, ids map[int64]int64) {
+	s.earlier, s.earlierTx, s.ids = family, tx, ids
 	for _, j := range family {
 		if cancelable(j) {
-			s.targets = append(s.targets, ids[j.Ref])
+			s.targets, s.targetRefs = append(s.targets, ids[j.Ref]), append(s.targetRefs, j.Ref)
 		}
 	}
-	s.targets = s.targets[max(len(s.targets)-10, 0):]
+	old := max(len(s.targets)-10, 0)
+	s.targets, s.targetRefs = s.targets[old:], s.targetRefs[old:]
 }
 
-// enqueue stores jobs, those with parents last, and returns their ids if the commit was answered.
-func (s *session) enqueue(ctx context.Context, jobs []history.Job) map[int64]int64 {
-	ids := map[int64]int64{}
+// enqueue stores jobs, those with parents last, and then keeps its transaction open for a time. It
+// returns the transaction's number and, if the commit was answered, the jobs' ids.
+func (s *session) enqueue(ctx context.Context, jobs []history.Job, open time.Duration) (number int64, ids map[int64]int64) {
+	ids = map[int64]int64{}
 	for _, j := range s.earlier {
 		ids[j.Ref] = s.ids[j.Ref]
 	}
@@ -125,6 +153,10 @@ func (s *session) enqueue(ctx context.Context, jobs []history.Job) map[int64]int
 		split = len(jobs)
 	}
 	if !s.transact(ctx, history.Event{Jobs: jobs}, func(ctx context.Context, tx pgx.Tx, commit *history.Event) error {
+		number = commit.Tx
+		if err := s.checkEarlier(ctx, tx); err != nil {
+			return err
+		}
 		for _, part := range [][]history.Job{jobs[:split], jobs[split:]} {
 			var specs []pgwork.Spec
 			for _, j := range part {
@@ -138,11 +170,26 @@ func (s *session) enqueue(ctx context.Context, jobs []history.Job) map[int64]int
 				ids[part[i].Ref], commit.Receipts = r.ID, append(commit.Receipts, history.Receipt(r))
 			}
 		}
+		engine.Sleep(ctx, open)
 		return nil
 	}) {
+		return number, nil
+	}
+	return number, ids
+}
+
+// checkEarlier forgets the earlier family if a failover lost it, since its ids may now be other jobs'.
+// An application that keeps ids in its tables loses them in the same way.
+func (s *session) checkEarlier(ctx context.Context, tx pgx.Tx) error {
+	if s.earlier == nil {
 		return nil
 	}
-	return ids
+	err := tx.QueryRow(ctx, "select from public.ledger where tx = $1", s.earlierTx).Scan()
+	if errors.Is(err, pgx.ErrNoRows) {
+		s.earlier = nil
+		return errParentsLost
+	}
+	return err
 }
 
 func (s *session) appendItem(ctx context.Context, item []history.Job) {
@@ -157,12 +204,14 @@ func (s *session) appendItem(ctx context.Context, item []history.Job) {
 	})
 }
 
-// cancel mostly picks a running job, if there is one, to race its handler.
+// cancel mostly picks a running job, if there is one, to race its handler. It goes by refs too,
+// since ids are issued again after a failover.
 func (s *session) cancel(ctx context.Context) {
 	s.transact(ctx, history.Event{}, func(ctx context.Context, tx pgx.Tx, commit *history.Event) error {
 		var id int64
 		err := tx.QueryRow(ctx, `select id, (payload ->> 'ref')::bigint from pgwork.jobs
-			where id = any ($1) and (state = 'running' or $2) order by random() limit 1`, s.targets, s.oneIn(4)).Scan(&id, &commit.Ref)
+			where id = any ($1) and (payload ->> 'ref')::bigint = any ($2) and (state = 'running' or $3)
+			order by random() limit 1`, s.targets, s.targetRefs, s.oneIn(4)).Scan(&id, &commit.Ref)
 		if errors.Is(err, pgx.ErrNoRows) {
 			return nil
 		} else if err != nil {
@@ -200,7 +249,11 @@ func (s *session) attempt(ctx context.Context, level pgx.TxIsoLevel, begin histo
 		return err
 	}
 	defer tx.Rollback(ctx)
-	if _, err := tx.Exec(ctx, "insert into public.ledger values ($1, $2, $3)", begin.Tx, begin.N, len(begin.Jobs)); err != nil {
+	mixed := len(begin.Jobs)
+	if mixed > 0 && (begin.Jobs[0].Task == taskCrowd || begin.Jobs[0].Task == history.Canary) {
+		mixed = 0
+	}
+	if _, err := tx.Exec(ctx, "insert into public.ledger values ($1, $2, $3)", begin.Tx, int(begin.N)+len(begin.Jobs), mixed); err != nil {
 		return err
 	}
 	if level == pgx.RepeatableRead && begin.N == 0 {

@@ -2,7 +2,7 @@ package torture
 
 import (
 	"context"
-	"errors"
+	"strings"
 	"time"
 
 	"github.com/pgwork/pgwork"
@@ -10,7 +10,7 @@ import (
 )
 
 const (
-	lease     = 2 * time.Second
+	lease     = history.Lease
 	tickEvery = time.Second
 )
 
@@ -20,8 +20,13 @@ const (
 	taskKept   = "kept"
 	taskBatch  = "batch"
 	taskNarrow = "narrow" // under a concurrency limit
-	taskRated  = "rated"  // under a rate limit; audit.sql records its claims
+	taskRated  = "rated"  // under a rate limit
+	taskCrowd  = "crowd"  // brief, and spread over thousands of groups, lanes and keys
 )
+
+// urgent is the priority of canaries, and of the jobs that hourly limits hold. All others have worse
+// ones, so that a canary has only held jobs before it.
+const urgent = -3
 
 var (
 	// A bulk job can't fail, so one attempt is enough however many crashes it meets.
@@ -51,27 +56,23 @@ func schedule(name string) pgwork.Schedule {
 // The first schedule is stored, and the second is declared by every worker.
 const storedSchedule, declaredSchedule = "stored", "declared"
 
-// setRules sets the limits and the stored schedule, and tells the checker of them.
-func setRules(ctx context.Context, q *pgwork.Queue, log *history.Log) error {
+// setSchedules sets the stored schedule, and tells the checker of both.
+func setSchedules(ctx context.Context, q *pgwork.Queue, log *history.Log) error {
 	for _, name := range []string{storedSchedule, declaredSchedule} {
 		log.Add(history.Event{Kind: history.Schedule, Name: name, Per: tickEvery})
 	}
-	noted := func(name string, l pgwork.Limit) pgwork.Limit {
-		log.Add(history.Event{Kind: history.Limit, Name: name, N: int64(l.Concurrency + l.Rate), Per: l.Per})
-		return l
-	}
-	db := q.Pool()
-	return errors.Join(
-		q.LimitTask(ctx, db, taskNarrow, noted("task:"+taskNarrow, pgwork.Limit{Concurrency: 2})),
-		q.LimitGroup(ctx, db, "tenant:*", noted("group:tenant:", pgwork.Limit{Concurrency: 2})),
-		q.LimitTask(ctx, db, taskRated, noted("task:"+taskRated, pgwork.Limit{Rate: 45, Per: time.Second})),
-		q.LimitGroup(ctx, db, "host:*", noted("group:host:", pgwork.Limit{Rate: 8, Per: 800 * time.Millisecond})),
-		q.SetSchedule(ctx, db, schedule(storedSchedule)))
+	return q.SetSchedule(ctx, q.Pool(), schedule(storedSchedule))
+}
+
+// padded is a job's payload. Handlers decode only the plan.
+type padded struct {
+	history.Job
+	Filler string `json:"filler,omitzero"`
 }
 
 // specOf needs the ids of the job's parents, by ref.
 func specOf(j history.Job, ids map[int64]int64) pgwork.Spec {
-	s := pgwork.Task[history.Job]{Name: j.Task}.With(j).Priority(j.Priority).Delay(j.Delay)
+	s := pgwork.Task[padded]{Name: j.Task}.With(padded{j, strings.Repeat("x", j.Padding)}).Priority(j.Priority).Delay(j.Delay)
 	if j.Lane != "" {
 		s = s.Lane(j.Lane)
 	}

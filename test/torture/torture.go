@@ -36,8 +36,10 @@ const (
 	stallLimit = time.Minute
 )
 
-// roles has the producers first. The last worker goes through PgBouncer.
-var roles = []role{producer, producer, bulkWorker, bulkWorker, worker, worker, worker}
+// roles has the producers first. The last worker goes through PgBouncer, and the one before it is far away.
+var roles = []role{producer, producer, quickWorker, quickWorker, worker, worker, worker}
+
+var farAway = link{10 * time.Millisecond, 16_000_000}
 
 var errStuck = errors.New("the producers are stuck behind jobs that don't run")
 
@@ -47,8 +49,8 @@ var auditSQL string
 // Config describes a run.
 type Config struct {
 	Seed uint64
-	// The run goes on until it has committed Jobs jobs, of which Mixed are not bulk jobs, and
-	// injected Faults faults.
+	// The run goes on until it has committed Jobs jobs, of which Mixed are neither of the crowd,
+	// bulk jobs nor canaries, and injected Faults faults.
 	Jobs, Mixed, Faults int
 	// Dir is an empty directory for the history and the logs.
 	Dir string
@@ -69,7 +71,8 @@ type coordinator struct {
 	pooler    *pgtest.Server
 	processes atomic.Int64
 
-	serverBusy sync.Mutex // held for the length of a fault; guards server
+	serverBusy sync.Mutex // held for the length of a fault; guards server and limits
+	limits     map[string]history.Rule
 	server     *pgtest.Server
 }
 
@@ -81,7 +84,7 @@ func Run(ctx context.Context, cfg Config) (check.Report, error) {
 		return check.Report{}, err
 	}
 	defer log.Close()
-	c := &coordinator{Config: cfg, log: log}
+	c := &coordinator{Config: cfg, log: log, limits: map[string]history.Rule{}}
 	if err := errors.Join(c.runStages(ctx), c.close()); err != nil {
 		return check.Report{}, err
 	}
@@ -131,7 +134,7 @@ func (c *coordinator) startDatabase(ctx context.Context) (err error) {
 	if _, err := c.pool.Exec(ctx, schema+auditSQL); err != nil {
 		return err
 	}
-	return setRules(ctx, c.q, c.log)
+	return errors.Join(c.setLimits(ctx, firstLimits), setSchedules(ctx, c.q, c.log))
 }
 
 func (c *coordinator) newProxy() (*pgtest.Proxy, error) {
@@ -145,15 +148,19 @@ func (c *coordinator) newProxy() (*pgtest.Proxy, error) {
 func (c *coordinator) startNodes(ctx context.Context) error {
 	// Producers lose time to faults, so they aim higher than the average. With few faults or none,
 	// the jobs are still spread over some seconds.
-	bulkRate := 1 + int64(1.5*float64(c.Jobs)/producers/(time.Duration(max(c.Faults, len(faultKinds)))*faultEvery).Seconds())
+	rate := 1 + int64(1.5*float64(c.Jobs)/producers/(time.Duration(max(c.Faults, len(faultKinds)))*faultEvery).Seconds())
 	for i, role := range roles {
 		proxy, err := c.newProxy()
 		if err != nil {
 			return err
 		}
 		n := &node{name: fmt.Sprintf("%s%d", role, i), proxy: proxy}
-		settings := "&pool_max_conns=4&application_name=" + n.name
-		n.config = childConfig{Role: role, Dir: c.Dir, URL: proxy.URL + settings, ListenURL: proxy.URL + settings, BulkRate: bulkRate}
+		if i == len(roles)-2 {
+			n.link = farAway
+			n.setLink(n.link)
+		}
+		settings := "&pool_max_conns=6&application_name=" + n.name
+		n.config = childConfig{Role: role, Node: n.name, Dir: c.Dir, URL: proxy.URL + settings, ListenURL: proxy.URL + settings, Rate: rate}
 		if i == len(roles)-1 {
 			if c.pooler, err = pgtest.StartPgBouncer(ctx, proxy.URL, "server_login_retry=0.2"); err != nil {
 				return err
@@ -169,7 +176,16 @@ func (c *coordinator) startNodes(ctx context.Context) error {
 }
 
 // injectFaults spreads the faults over the jobs, so that a slow machine gets the same mix as a fast one.
-func (c *coordinator) injectFaults(ctx context.Context) error {
+// Limits keep changing meanwhile.
+func (c *coordinator) injectFaults(ctx context.Context) (err error) {
+	changing, stopChanging := context.WithCancel(ctx)
+	var changes errgroup.Group
+	changes.Go(func() error { return c.changeLimits(changing) })
+	defer func() {
+		stopChanging()
+		err = errors.Join(err, changes.Wait())
+	}()
+
 	began := time.Now()
 	faults, ctx := errgroup.WithContext(ctx)
 	faults.SetLimit(faultsAtOnce)
@@ -184,16 +200,19 @@ func (c *coordinator) injectFaults(ctx context.Context) error {
 			fmt.Fprintf(c.Progress, "%6s %9d jobs %4d faults\n", time.Since(began).Round(time.Second), jobs, i+1)
 		}
 	}
-	_, err := c.awaitJobs(ctx, 1)
+	_, err = c.awaitJobs(ctx, 1)
 	return errors.Join(faults.Wait(), err)
 }
 
 // awaitJobs returns how many jobs have been committed, once a share of both kinds has been.
 func (c *coordinator) awaitJobs(ctx context.Context, share float64) (jobs int, err error) {
+	const sql = `select coalesce(sum(jobs), 0), coalesce(sum(mixed), 0),
+		exists (select from pgwork.job where state = 'ready' and task = $1 and created_at < now() - $2::interval) from public.ledger`
 	var mixed int
-	for grewAt, before := time.Now(), 0.0; time.Since(grewAt) < stallLimit; engine.Sleep(ctx, 200*time.Millisecond) {
+	var starved bool // a queue that only crawls would otherwise keep the run going for hours
+	for grewAt, before := time.Now(), 0.0; !starved && time.Since(grewAt) < stallLimit; engine.Sleep(ctx, 200*time.Millisecond) {
 		if err := c.retry(ctx, func() error {
-			return c.pool.QueryRow(ctx, "select coalesce(sum(bulk + mixed), 0), coalesce(sum(mixed), 0) from public.ledger").Scan(&jobs, &mixed)
+			return c.pool.QueryRow(ctx, sql, history.Canary, stallLimit).Scan(&jobs, &mixed, &starved)
 		}); err != nil {
 			return jobs, err
 		}
@@ -205,6 +224,18 @@ func (c *coordinator) awaitJobs(ctx context.Context, share float64) (jobs int, e
 		}
 	}
 	return jobs, errStuck
+}
+
+// await asks a question until the answer is yes, or for as long as the checker lets a canary wait and a
+// little more. Giving up is no error: if that is the queue's fault, the checker will say so.
+func (c *coordinator) await(ctx context.Context, question string, args ...any) error {
+	for giveUp := time.Now().Add(check.ProgressBound + 2*lease); time.Now().Before(giveUp); engine.Sleep(ctx, 100*time.Millisecond) {
+		var yes bool
+		if err := c.retry(ctx, func() error { return c.pool.QueryRow(ctx, question, args...).Scan(&yes) }); err != nil || yes {
+			return err
+		}
+	}
+	return nil
 }
 
 // retry repeats a call to the database through an outage.

@@ -25,6 +25,8 @@ func TestShortTortureRun(t *testing.T) {
 	require.Empty(t, report.Idle())
 	require.Len(t, report.Faults, len(faultKinds))
 	require.GreaterOrEqual(t, report.Jobs, 10_000)
+	require.Less(t, report.Bulk, report.Jobs/4)
+	require.Greater(t, report.Groups, 2000)
 	require.NoError(t, os.RemoveAll(dir))
 }
 

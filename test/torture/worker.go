@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
+	"strconv"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -24,11 +25,13 @@ func (c *child) work(ctx context.Context) error {
 	handlers := []pgwork.Handler{
 		bulkTask.Handler(func(_ context.Context, job *pgwork.Job[int64]) error { return c.runBulk(job) }),
 		bulkBatchTask.BatchHandler(200, func(_ context.Context, jobs []*pgwork.Job[int64]) error { return c.runBulk(jobs...) }),
+		c.handler(taskCrowd), c.handler(history.Canary),
 	}
 	concurrency := 256
 	if c.Role == worker {
 		concurrency, handlers = 32, append(handlers, c.mixedHandlers()...)
 	}
+	c.log.Add(history.Event{Kind: history.Worker, Name: c.Node, N: int64(concurrency)})
 	err = c.q.Work(ctx, &pgwork.WorkOptions{
 		Concurrency: concurrency, Lease: lease, ShutdownGrace: 100 * time.Millisecond, ListenPool: listenPool,
 		Schedules: []pgwork.Schedule{schedule(declaredSchedule)},
@@ -40,9 +43,12 @@ func (c *child) work(ctx context.Context) error {
 }
 
 func (c *child) mixedHandlers() []pgwork.Handler {
-	handlers := []pgwork.Handler{
+	return []pgwork.Handler{
+		c.handler(taskPlain), c.handler(taskKept), c.handler(taskNarrow), c.handler(taskRated),
 		tickTask.Handler(func(_ context.Context, job *pgwork.Job[string]) error {
-			c.log.Add(history.Event{Kind: history.Tick, Name: job.Payload, ID: job.ID, Then: history.Time(job.Tick.UnixMicro())})
+			c.log.Add(history.Event{
+				Kind: history.Tick, Name: job.Payload, ID: job.ID, Claim: claimOf(job), Then: history.Time(job.Tick.UnixMicro()),
+			})
 			return nil
 		}),
 		appendTask.Handler(func(ctx context.Context, job *pgwork.Job[[]history.Job]) error {
@@ -58,16 +64,22 @@ func (c *child) mixedHandlers() []pgwork.Handler {
 			return failures
 		}),
 	}
-	for _, name := range []string{taskPlain, taskKept, taskNarrow, taskRated} {
-		handlers = append(handlers, retried[history.Job](name).Handler(func(ctx context.Context, job *pgwork.Job[history.Job]) error {
-			err := perform(ctx, c, job, job.Payload)
-			if errors.Is(err, errPlanned) && job.ID%4 == 0 {
-				panic(err)
-			}
-			return err
-		}))
-	}
-	return handlers
+}
+
+func (c *child) handler(task string) pgwork.Handler {
+	return retried[history.Job](task).Handler(func(ctx context.Context, job *pgwork.Job[history.Job]) error {
+		err := perform(ctx, c, job, job.Payload)
+		if errors.Is(err, errPlanned) && job.ID%4 == 0 {
+			panic(err)
+		}
+		return err
+	})
+}
+
+// claimOf returns the stamp that audit.sql gave the job's claim. The checker objects to a run with none.
+func claimOf[T any](job *pgwork.Job[T]) history.Time {
+	stamp, _ := strconv.ParseInt(job.Meta["claim"], 10, 64)
+	return history.Time(stamp)
 }
 
 // recordStalls notes when the process stood still, frozen or starved, for so long that it may have
@@ -94,7 +106,7 @@ func (c *child) runBulk(jobs ...*pgwork.Job[int64]) error {
 
 // perform records a run that does what the last of its plans says.
 func perform[T any](ctx context.Context, c *child, job *pgwork.Job[T], plans ...history.Job) error {
-	start := history.Event{Kind: history.Start, Run: c.log.Serial(), ID: job.ID, N: int64(job.Attempt)}
+	start := history.Event{Kind: history.Start, Run: c.log.Serial(), ID: job.ID, Claim: claimOf(job), N: int64(job.Attempt)}
 	for _, plan := range plans {
 		start.Refs = append(start.Refs, plan.Ref)
 	}
@@ -141,11 +153,11 @@ func act[T any](ctx context.Context, c *child, job *pgwork.Job[T], plan history.
 		}
 		c.log.Add(history.Event{Kind: history.Stepped, Run: run, N: first})
 	}
-	if history.Now() < plan.SnoozeUntil {
-		if plan.Ref%4 == 0 {
-			return pgwork.SnoozeGroup(50 * time.Millisecond)
+	if left := time.Duration(plan.SnoozeUntil-history.Now()) * time.Microsecond; plan.SnoozeUntil != 0 && left > 0 {
+		if plan.Ref%2 == 0 {
+			return pgwork.SnoozeGroup(left)
 		}
-		return pgwork.Snooze(50 * time.Millisecond)
+		return pgwork.Snooze(max(left/2, 50*time.Millisecond))
 	}
 	if plan.Then != nil {
 		job.Then(specOf(*plan.Then, nil))

@@ -19,6 +19,8 @@ var rules = []struct {
 	{"phantom", "no job ran that was rolled back, or ran under two ids", (*Checker).phantom},
 	{"complete", "each Complete took effect exactly once", (*Checker).complete},
 	{"exclusive", "no job ran twice at once", (*Checker).exclusive},
+	{"fenced", "a run whose claim a failover lost was canceled", (*Checker).fenced},
+	{"progress", "no canary waited long beside a free worker", (*Checker).progress},
 	{"attempts", "only a failure spent an attempt", (*Checker).attempts},
 	{"due", "no job started before its time", (*Checker).due},
 	{"lane-overlap", "no lane ran two jobs at once", (*Checker).laneOverlap},
@@ -32,7 +34,7 @@ var rules = []struct {
 	{"steps", "a stored step kept its result", (*Checker).steps},
 	{"ticks", "each tick made one job", (*Checker).ticks},
 	{"stranded", "only dead and canceled jobs remain, each for a reason", (*Checker).stranded},
-	{"leftovers", "no lease, key, lane, edge, marker or step remains", (*Checker).leftovers},
+	{"leftovers", "nothing remains of the jobs that are gone", (*Checker).leftovers},
 	{"trouble", "no process met an error that no fault explains", (*Checker).trouble},
 }
 
@@ -65,6 +67,10 @@ type Report struct {
 	RolledBack int
 	// Unanswered counts commits that got no reply, and Landed those of them that took effect.
 	Unanswered, Landed int
+	// LostCommits counts the answered commits that failovers lost, and LostRuns the runs whose claims they lost.
+	LostCommits, LostRuns int
+	// Groups, Lanes and Keys count the names that committed jobs had.
+	Groups, Lanes, Keys int
 	// Repeats counts the runs that only a fault made necessary.
 	Repeats int
 	// Crashed counts the jobs that died of crashes.
@@ -85,13 +91,26 @@ func (c *Checker) Report() Report {
 }
 
 func (c *Checker) tally() Report {
-	r := Report{Faults: map[string]int{}, Crashed: len(c.indexBy(history.Crashed, byID))}
+	r := Report{Faults: map[string]int{}, Crashed: len(c.indexBy(history.Crashed, byID)), LostRuns: len(c.lostRuns)}
+	names := func(name func(*job) string) int {
+		return len(groupBy(c.jobs, func(j *job) string {
+			if !j.exists() {
+				return ""
+			}
+			return name(j)
+		}))
+	}
+	r.Groups = names(func(j *job) string { return j.Group })
+	r.Lanes = names(func(j *job) string { return j.Lane })
+	r.Keys = names(func(j *job) string { return j.Key })
 	for _, e := range c.events[history.Fault] {
 		r.Faults[e.Name]++
 	}
 	for _, t := range c.txs {
 		if size := int(t.begin.N) + len(t.begin.Jobs); t.committed {
 			r.Jobs, r.Bulk = r.Jobs+size, r.Bulk+int(t.begin.N)
+		} else if t.acked != never {
+			r.LostCommits++
 		} else {
 			r.RolledBack += size
 		}
@@ -146,7 +165,9 @@ func (r Report) String() string {
 	slices.Sort(faults)
 	var b strings.Builder
 	fmt.Fprintf(&b, "%d jobs committed, %d of them in bulk; %d rolled back\n", r.Jobs, r.Bulk, r.RolledBack)
+	fmt.Fprintf(&b, "%d groups, %d lanes and %d keys\n", r.Groups, r.Lanes, r.Keys)
 	fmt.Fprintf(&b, "%d faults: %s\n", total, strings.Join(faults, ", "))
+	fmt.Fprintf(&b, "failovers lost %d answered commits, and the claims of %d runs\n", r.LostCommits, r.LostRuns)
 	fmt.Fprintf(&b, "%d commits unanswered, of which %d took effect; %d runs repeated; %d jobs died of crashes\n\n",
 		r.Unanswered, r.Landed, r.Repeats, r.Crashed)
 	fmt.Fprintf(&b, "%-12s %9s %10s\n", "rule", "checked", "violations")

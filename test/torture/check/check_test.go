@@ -19,9 +19,11 @@ func either[T any](broken bool, right, wrong T) T {
 }
 
 // overlapping tells of two jobs, the second of which starts as the first ends or, if broken, before.
-func overlapping(j job, limits ...event) func(*story, bool) {
+func overlapping(j job, limitedToOne ...string) func(*story, bool) {
 	return func(s *story, broken bool) {
-		s.add(limits...)
+		for _, name := range limitedToOne {
+			s.limit(0, name, history.Rule{Concurrency: 1})
+		}
 		a, b := j, j
 		a.Ref, b.Ref = 1, 2
 		s.enqueue(1, a)
@@ -48,9 +50,31 @@ func ticking(wrong ...[2]int64) func(*story, bool) {
 	return func(s *story, broken bool) {
 		s.add(event{Kind: history.Schedule, Name: "s", Per: time.Second}, event{Kind: history.Calm, At: ms(3500)})
 		for _, tick := range either(broken, [][2]int64{{1000, 1}, {2000, 2}, {2000, 2}, {3000, 3}}, wrong) {
-			s.add(event{Kind: history.Tick, Name: "s", Then: ms(tick[0]), ID: tick[1]})
+			s.claim(tick[1], tick[0])
+			s.add(event{Kind: history.Tick, Name: "s", Then: ms(tick[0]), ID: tick[1], Claim: ms(tick[0])})
 		}
 	}
+}
+
+// canary tells of one that is committed at 100 ms beside the worker "a", which has one slot, and
+// that runs at one time and has its outcome stored at another.
+func (s *story) canary(runs, stored int64) {
+	s.add(event{Kind: history.Worker, Name: "a", Process: 7, N: 1}, event{Kind: history.Calm, At: ms(60_000)})
+	s.enqueue(98, job{Ref: 1, Task: history.Canary})
+	s.run(1, runs, runs+1)
+	s.add(event{Kind: history.Stored, ID: 1, Then: ms(stored)})
+}
+
+// excused tells of a canary that takes 15 s, and of an event that excuses that or, if broken, doesn't.
+func excused(right, wrong event) func(*story, bool) {
+	return func(s *story, broken bool) {
+		s.canary(15_000, 15_100)
+		s.add(either(broken, right, wrong))
+	}
+}
+
+func fault(node string, from, to int64) event {
+	return event{Kind: history.Fault, Text: node, Then: ms(from), At: ms(to)}
 }
 
 // Each story is told twice: as near to the mistake as a correct queue can come, and with the mistake.
@@ -65,6 +89,42 @@ var stories = []struct {
 	{"durable", "a transaction commits unasked", func(s *story, broken bool) {
 		s.enqueue(1)
 		s.forget(either(broken, []history.Kind{history.Ack}, []history.Kind{history.Ack, history.Commit})...)
+	}},
+	{"durable", "a failover loses a commit that the standby had", func(s *story, broken bool) {
+		s.enqueue(10, job{Ref: 1})
+		s.forget(history.Ledger)
+		s.lose(either[int64](broken, 12, 13), 100)
+	}},
+	{"durable", "a commit is gone that came after a failover", func(s *story, broken bool) {
+		s.bulk(either[int64](broken, 99, 100), 1)
+		s.forget(history.Ledger)
+		s.lose(10, 100)
+	}},
+	{"durable", "a claim is gone that no failover lost", func(s *story, broken bool) {
+		s.enqueue(1, job{Ref: 1})
+		s.lostRun(1, either[int64](broken, 100, 101), 110)
+		s.lose(10, 100)
+		s.run(1, 105, 120)
+	}},
+	{"finished", "a job runs only under a claim that was lost", func(s *story, broken bool) {
+		s.enqueue(1, job{Ref: 1})
+		s.lostRun(1, 20, 30)
+		s.lose(10, 100)
+		if !broken {
+			s.run(1, 200, 210)
+		}
+	}},
+	{"finished", "a lost job's outcome settles the next job with its id", func(s *story, broken bool) {
+		s.enqueue(20, job{Ref: 1})
+		s.forget(history.Ledger)
+		s.lostRun(1, 30, 300)
+		s.lose(10, 100)
+		s.enqueue(200, job{Ref: 2})
+		s.last(history.Commit).Receipts[0].ID = 1
+		if !broken {
+			s.run(2, 210, 220)
+			s.last(history.Start).ID, s.last(history.Claim).ID = 1, 1
+		}
 	}},
 	{"finished", "a bulk job is lost", func(s *story, broken bool) { s.bulk(1, 3, 0, 1, 1, either[int64](broken, 2, 1)) }},
 	{"finished", "a job whose commit got no reply is lost", func(s *story, broken bool) {
@@ -108,7 +168,8 @@ var stories = []struct {
 		s.run(1, 10, 20)
 		s.run(2, 30, 40)
 		s.run(2, 50, 60)
-		s.last(history.Start).ID = either[int64](broken, 2, 3)
+		id := either[int64](broken, 2, 3)
+		s.last(history.Start).ID, s.last(history.Claim).ID = id, id
 	}},
 	{"complete", "it takes effect twice", func(s *story, broken bool) {
 		s.enqueue(1, job{Ref: 1, Complete: true})
@@ -117,6 +178,13 @@ var stories = []struct {
 		if !broken {
 			s.forget(history.Effect)
 		}
+	}},
+	{"complete", "it takes effect under a claim that was lost", func(s *story, broken bool) {
+		s.enqueue(20, job{Ref: 1, Complete: true})
+		s.forget(history.Ledger)
+		s.completes(1, 30, 200)
+		s.forget(either(broken, []history.Kind{history.Claim, history.Effect}, []history.Kind{history.Claim})...)
+		s.lose(10, 100)
 	}},
 	{"complete", "it takes no effect", func(s *story, broken bool) {
 		s.enqueue(1, job{Ref: 1, Complete: true})
@@ -136,6 +204,45 @@ var stories = []struct {
 		s.run(1, 10, 4000)
 		s.run(1, 3000, 3010)
 		s.add(event{Kind: history.Stall, Process: either[int64](broken, 10, 99), Then: ms(15), At: ms(4001)})
+	}},
+	{"exclusive", "a run that was renewed after a failover has company", func(s *story, broken bool) {
+		s.enqueue(1, job{Ref: 1})
+		s.run(1, 5, either[int64](broken, 2100, 2101))
+		s.lose(10, 100)
+		s.run(1, 200, 210)
+	}},
+	{"fenced", "a run renews a lease that it no longer has", func(s *story, broken bool) {
+		s.enqueue(1, job{Ref: 1})
+		s.lostRun(1, 20, either[int64](broken, 2100, 2101))
+		s.lose(10, 100)
+		s.run(1, 200, 210)
+	}},
+	{"progress", "a canary starts late", func(s *story, broken bool) {
+		s.canary(either[int64](broken, 10_090, 10_140), either[int64](broken, 10_100, 10_150))
+	}},
+	{"progress", "its outcome is stored late", func(s *story, broken bool) { s.canary(200, either[int64](broken, 10_100, 10_150)) }},
+	{"progress", "its outcome is never stored", func(s *story, broken bool) {
+		s.canary(200, 300)
+		if broken {
+			s.forget(history.Stored)
+		}
+	}},
+	{"progress", "only another worker had a fault", excused(fault("a", 1000, 4000), fault("b", 1000, 4000))},
+	{"progress", "an outage was too short to explain it", excused(fault("", 1000, 4000), fault("", 1000, 3900))},
+	{"progress", "only another process stood still", excused(
+		event{Kind: history.Stall, Process: 7, Then: ms(1000), At: ms(6000)},
+		event{Kind: history.Stall, Process: 8, Then: ms(1000), At: ms(6000)})},
+	{"progress", "the worker's slot was free", func(s *story, broken bool) {
+		s.canary(15_000, 15_100)
+		s.enqueue(1, job{Ref: 2})
+		s.run(2, 1000, either[int64](broken, 6000, 5900))
+		s.last(history.Start).Process = 7
+	}},
+	{"progress", "the worker that had a fault had not claimed it", func(s *story, broken bool) {
+		s.canary(15_000, 15_100)
+		s.claim(1, 200)
+		s.last(history.Claim).Name = either(broken, "b", "c")
+		s.add(fault("b", 300, 6000))
 	}},
 	{"attempts", "an interruption spends an attempt", func(s *story, broken bool) {
 		s.enqueue(1, job{Ref: 1})
@@ -185,13 +292,40 @@ var stories = []struct {
 		s.enqueue(5, job{Ref: 2, Key: "k", Mode: history.Debounce})
 		s.run(either[int64](broken, 2, 1), 10, 20)
 	}},
-	{"concurrency", "a task has one too many", overlapping(job{Task: "t"}, event{Kind: history.Limit, Name: "task:t", N: 1})},
-	{"concurrency", "a group has one too many", overlapping(job{Group: "g:1"}, event{Kind: history.Limit, Name: "group:g:", N: 1})},
+	{"debounce", "what follows a job is replaced by an older payload", func(s *story, broken bool) {
+		s.enqueue(1, job{Ref: 1, Then: &job{Ref: 2, Key: "k", Mode: history.Debounce}})
+		s.run(1, 10, 20)
+		s.enqueue(either[int64](broken, 8, 7), job{Ref: 3, Key: "k", Mode: history.Debounce})
+		s.run(3, 30, 40)
+	}},
+	{"concurrency", "a task has one too many", overlapping(job{Task: "t"}, "task:t")},
+	{"concurrency", "a group has one too many", overlapping(job{Group: "g:1"}, "group:g:*")},
+	{"concurrency", "a new rule doesn't count what is running", func(s *story, broken bool) {
+		overlapping(job{Task: "t"})(s, true)
+		s.limit(0, "task:t", history.Rule{Concurrency: 2})
+		s.limit(either[int64](broken, 18, 17), "task:t", history.Rule{Concurrency: 1})
+	}},
+	{"concurrency", "a rule is dropped before it is removed", func(s *story, broken bool) {
+		overlapping(job{Task: "t"}, "task:t")(s, true)
+		s.limit(either[int64](broken, 19, 20), "task:other", history.Rule{Concurrency: 1})
+	}},
+	{"concurrency", "a shorter pattern wins", func(s *story, broken bool) {
+		overlapping(job{Group: "g:1"}, "group:g:*")(s, true)
+		s.last(history.Limits).Rules[either(broken, "group:g:1", "group:g*")] = history.Rule{Concurrency: 2}
+	}},
 	{"rate", "a window has one claim too many", func(s *story, broken bool) {
-		s.add(event{Kind: history.Limit, Name: "task:t", N: 2, Per: time.Second})
-		for _, at := range []int64{0, 900, 1000, either[int64](broken, 1900, 1899)} {
-			s.add(event{Kind: history.Claim, Name: "task:t", Then: ms(at)})
+		s.limit(0, "task:t", history.Rule{Rate: 2, Per: time.Second})
+		s.enqueue(1, job{Ref: 1, Task: "t"})
+		s.claim(1, 5) // given back
+		for _, at := range []int64{10, 910, 1010, either[int64](broken, 1910, 1909)} {
+			s.run(1, at, at+1)
 		}
+	}},
+	{"rate", "a new rule is not obeyed", func(s *story, broken bool) {
+		s.limit(either[int64](broken, 9, 8), "task:t", history.Rule{Rate: 1, Per: time.Second})
+		s.enqueue(1, job{Ref: 1, Task: "t"})
+		s.run(1, 10, 11)
+		s.run(1, 20, 21)
 	}},
 	{"parents", "a child takes a failure for success", waiting(job{}, job{After: []int64{1}})},
 	{"parents", "a child takes a failure for the end", waiting(job{}, job{AfterFinished: []int64{1}})},
@@ -206,6 +340,21 @@ var stories = []struct {
 			s.run(1, 10+int64(i)*20, 20+int64(i)*20)
 			s.add(event{Kind: history.Stepped, Run: s.serial, N: result})
 		}
+	}},
+	{"steps", "a step is gone that the standby had", func(s *story, broken bool) {
+		s.enqueue(1, job{Ref: 1})
+		for _, at := range []int64{10, 200} {
+			s.run(1, at, at+10)
+			s.add(event{Kind: history.Stepped, At: ms(at + 5), Run: s.serial, N: s.serial})
+		}
+		s.lose(either[int64](broken, 15, 16), 100)
+	}},
+	{"steps", "a step is stored under a claim that was lost", func(s *story, broken bool) {
+		s.enqueue(1, job{Ref: 1})
+		s.lostRun(1, 20, 150)
+		s.lose(10, 100)
+		s.run(1, 200, 210)
+		s.add(event{Kind: history.Stepped, At: ms(205), Run: s.serial, N: either[int64](broken, 2, 1)})
 	}},
 	{"ticks", "one is skipped", ticking([2]int64{1000, 1}, [2]int64{3000, 3})},
 	{"ticks", "they stop", ticking([2]int64{1000, 1}, [2]int64{2000, 2})},

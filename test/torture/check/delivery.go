@@ -8,12 +8,17 @@ import (
 	"github.com/pgwork/pgwork/test/torture/history"
 )
 
-// durable makes sure of the ledger, on which every other rule relies.
+// durable makes sure of the ledger and the claims, on which every other rule relies.
 func (c *Checker) durable(f *Finding) {
 	for _, t := range c.txs {
-		f.holds(t.committed && t.commit.At != 0 || !t.committed && t.acked == never, func() string {
+		f.holds(t.committed && t.commit.At != 0 || !t.committed && t.acked == never || c.maybeLost(t), func() string {
 			return fmt.Sprintf("transaction %d: commit sent %t, answered %t, in the ledger %t", t.id, t.commit.At != 0, t.acked != never, t.committed)
 		})
+	}
+	for _, e := range slices.Concat(c.events[history.Start], c.events[history.Tick]) {
+		_, lasted := c.claims[keyOfClaim(e)]
+		_, lost := c.lossDuring(e.Claim, e.At)
+		f.holds(lasted || lost, func() string { return fmt.Sprintf("job %d ran at %d, and its claim is gone", e.ID, e.At) })
 	}
 }
 
@@ -37,7 +42,7 @@ func (c *Checker) phantom(f *Finding) {
 		t := c.txs[id]
 		for i, n := range counts {
 			if n > 0 {
-				f.holds(t != nil && t.committed && int64(i) < t.begin.N, func() string {
+				f.holds(t != nil && (t.committed || c.maybeLost(t)) && int64(i) < t.begin.N, func() string {
 					return fmt.Sprintf("bulk job %d ran, and was never committed", id*history.MaxBulk+int64(i))
 				})
 			}
@@ -88,9 +93,14 @@ func (c *Checker) steps(f *Finding) {
 	for _, j := range c.jobs {
 		var first int64
 		for _, r := range j.runs {
+			if r.step == 0 {
+				continue
+			}
 			if first == 0 {
 				first = r.step
-			} else if r.step != 0 {
+				f.holds(slices.ContainsFunc(j.runs, func(own *run) bool { return own.start.Run == first }),
+					j.violation("got a step's result from a run that never had the job"))
+			} else {
 				f.holds(r.step == first, j.violation("got two results from one step"))
 			}
 		}
@@ -99,13 +109,14 @@ func (c *Checker) steps(f *Finding) {
 
 // ticks wants every tick from a schedule's first until the faults were over.
 func (c *Checker) ticks(f *Finding) {
-	var calm history.Time
-	for _, e := range c.events[history.Calm] {
-		calm = e.At
-	}
-	ran := groupBy(c.events[history.Tick], func(e history.Event) string { return e.Name })
+	ran := groupBy(c.events[history.Tick], func(e history.Event) string {
+		if _, lasted := c.claims[keyOfClaim(e)]; !lasted {
+			return ""
+		}
+		return e.Name
+	})
 	for _, schedule := range c.events[history.Schedule] {
-		first, last := calm, calm
+		first, last := c.calm(), c.calm()
 		jobs := map[history.Time][]int64{}
 		for _, e := range ran[schedule.Name] {
 			first, last = min(first, e.Then), max(last, e.Then)

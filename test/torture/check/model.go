@@ -40,6 +40,7 @@ type job struct {
 // run is one call of a handler.
 type run struct {
 	start, end history.Event // end is zero if the process died first
+	claim      history.Event
 	completing history.Time
 	step       int64
 	job        *job // of several appended payloads, the newest
@@ -48,17 +49,27 @@ type run struct {
 	held history.Time
 }
 
+type claimKey struct {
+	id    int64
+	stamp history.Time
+}
+
+func keyOfClaim(e history.Event) claimKey { return claimKey{e.ID, e.Claim} }
+
 // Checker gathers the events of a history, in any order, and then judges them.
 type Checker struct {
 	events map[history.Kind][]history.Event
 	// bulkRuns counts the runs of bulk jobs, by transaction and index. There are too many to keep.
 	bulkRuns map[int64]*[history.MaxBulk]uint16
 
-	txs   map[int64]*tx
-	byRef map[int64]*job
-	jobs  []*job // by ref
-	runs  []*run // by start
-	rows  map[int64]history.Event
+	txs    map[int64]*tx
+	byRef  map[int64]*job
+	jobs   []*job // by ref
+	runs   []*run // by start
+	rows   map[int64]history.Event
+	claims map[claimKey]history.Event
+	// lostRuns have no claim in the database, and are in no other list.
+	lostRuns []*run
 }
 
 // New returns a checker with an empty history.
@@ -91,15 +102,32 @@ func (c *Checker) indexBy(kind history.Kind, key func(history.Event) int64) map[
 	return index
 }
 
-func byTx(e history.Event) int64  { return e.Tx }
-func byRun(e history.Event) int64 { return e.Run }
-func byID(e history.Event) int64  { return e.ID }
+func byTx(e history.Event) int64      { return e.Tx }
+func byRun(e history.Event) int64     { return e.Run }
+func byID(e history.Event) int64      { return e.ID }
+func byProcess(e history.Event) int64 { return e.Process }
+
+// calm returns when the faults were over.
+func (c *Checker) calm() history.Time {
+	if calm := c.events[history.Calm]; len(calm) > 0 {
+		return calm[0].At
+	}
+	return 0
+}
 
 // link joins the events into transactions, jobs and runs.
 func (c *Checker) link() {
+	for _, events := range c.events {
+		slices.SortStableFunc(events, func(a, b history.Event) int { return cmp.Compare(a.At, b.At) })
+	}
 	c.linkJobs()
 	c.linkRuns()
 	c.rows = c.indexBy(history.Row, byID)
+	for _, row := range c.rows {
+		if j := c.byRef[row.Ref]; j != nil && j.follows != nil {
+			j.ID = row.ID
+		}
+	}
 	crashed := c.indexBy(history.Crashed, byID)
 	for _, j := range c.jobs {
 		if j.follows != nil && len(j.runs) > 0 {
@@ -138,11 +166,12 @@ func (c *Checker) linkJobs() {
 
 func (c *Checker) linkRuns() {
 	ends, completings, steps := c.indexBy(history.End, byRun), c.indexBy(history.Completing, byRun), c.indexBy(history.Stepped, byRun)
-	stalls := groupBy(c.events[history.Stall], func(e history.Event) int64 { return e.Process })
-	starts := c.events[history.Start]
-	slices.SortFunc(starts, func(a, b history.Event) int { return cmp.Compare(a.At, b.At) })
-	c.runs = nil
-	for _, start := range starts {
+	stalls := groupBy(c.events[history.Stall], byProcess)
+	c.runs, c.lostRuns, c.claims = nil, nil, map[claimKey]history.Event{}
+	for _, claim := range c.events[history.Claim] {
+		c.claims[keyOfClaim(claim)] = claim
+	}
+	for _, start := range c.events[history.Start] {
 		r := &run{start: start, end: ends[start.Run], completing: completings[start.Run].At, step: steps[start.Run].N}
 		r.held = r.end.Then
 		for _, stall := range stalls[start.Process] {
@@ -150,6 +179,12 @@ func (c *Checker) linkRuns() {
 				r.held = stall.Then
 			}
 		}
+		var lasted bool
+		if r.claim, lasted = c.claims[keyOfClaim(start)]; !lasted {
+			c.lostRuns = append(c.lostRuns, r)
+			continue
+		}
+		c.allowForLoss(r, steps[start.Run].At)
 		if r.held <= start.At {
 			r.held = 0
 		}
@@ -193,7 +228,14 @@ func (j *job) sharesRow() bool { return j.replaces() || j.Mode == history.Append
 
 // enqueuedBefore reports whether j is certainly the older of the two.
 func (j *job) enqueuedBefore(other *job) bool {
-	return j.tx.acked < other.tx.begin.At || j.tx == other.tx && j.index < other.index
+	switch {
+	case j.follows != nil: // nobody sees that commit
+		return false
+	case other.follows != nil:
+		return j.tx.acked < other.follows.started()
+	default:
+		return j.tx.acked < other.tx.begin.At || j.tx == other.tx && j.index < other.index
+	}
 }
 
 // started returns when the job first ran. Even a run that has lost its claim proves that there was one.

@@ -47,9 +47,28 @@ func (s *story) cancel(at, ref int64) {
 	s.last(history.Commit).Ref = ref
 }
 
+func (s *story) claim(id, at int64) {
+	s.add(event{Kind: history.Claim, ID: id, Name: "a", Then: ms(at), Claim: ms(at)})
+}
+
+// limit replaces all rules with one, in a transaction that begins at a time and takes 1 ms.
+func (s *story) limit(at int64, name string, rule history.Rule) {
+	s.add(event{Kind: history.Limits, Then: ms(at), At: ms(at + 1), Rules: map[string]history.Rule{name: rule}})
+}
+
+// lose is a failover that may lose the commits within a span.
+func (s *story) lose(from, to int64) { s.add(event{Kind: history.Loss, Then: ms(from), At: ms(to)}) }
+
+// lostRun is a run whose claim is not in the database.
+func (s *story) lostRun(ref, from, to int64) {
+	s.run(ref, from, to)
+	s.forget(history.Claim)
+}
+
 func (s *story) attempt(ref, n, from, to int64, outcome history.Outcome) {
 	s.serial++
-	s.add(event{Kind: history.Start, At: ms(from), Process: from, Run: s.serial, ID: ref, Refs: []int64{ref}, N: n},
+	s.claim(ref, from)
+	s.add(event{Kind: history.Start, At: ms(from), Process: from, Run: s.serial, ID: ref, Claim: ms(from), Refs: []int64{ref}, N: n},
 		event{Kind: history.End, At: ms(to), Run: s.serial, Then: ms(to), Outcome: outcome})
 }
 

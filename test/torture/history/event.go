@@ -13,6 +13,13 @@ func Now() Time { return Time(time.Now().UnixMicro()) }
 // Add returns t moved by d.
 func (t Time) Add(d time.Duration) Time { return t + Time(d.Microseconds()) }
 
+const (
+	// Lease is the lease of every worker.
+	Lease = 2 * time.Second
+	// LongestFault is how long any fault may last.
+	LongestFault = 6 * Lease
+)
+
 // Kind says what an [Event] records, and so which of its fields are set.
 type Kind string
 
@@ -28,9 +35,11 @@ const (
 
 // What workers record.
 const (
+	// Worker says that this process is now the worker of node Name, with N slots.
+	Worker Kind = "worker"
 	// Bulk says that the bulk jobs Refs ran. N is the most attempts that any of them had spent.
 	Bulk Kind = "bulk"
-	// Start begins Run, which is attempt N of job ID, whose payload holds Refs.
+	// Start begins Run, which is attempt N of job ID, whose payload holds Refs. Claim is its claim's stamp.
 	Start Kind = "start"
 	// Stepped says that the step of Run returned N.
 	Stepped Kind = "stepped"
@@ -38,7 +47,7 @@ const (
 	Completing Kind = "completing"
 	// End comes before Run returns its Outcome. Then is when it last saw its context live, if ever.
 	End Kind = "end"
-	// Tick says that job ID ran for the tick of schedule Name at Then.
+	// Tick says that job ID ran for the tick of schedule Name at Then. Claim is as for Start.
 	Tick Kind = "tick"
 	// Stall says that the process stood still from Then on.
 	Stall Kind = "stall"
@@ -48,12 +57,14 @@ const (
 
 // What the coordinator records.
 const (
-	// Limit allows N jobs at once, or in any window of Per, under each name that starts with Name.
-	Limit Kind = "limit"
+	// Limits says that Rules are all the rules, since a transaction that began at Then.
+	Limits Kind = "limits"
 	// Schedule says that schedule Name ticks every Per.
 	Schedule Kind = "schedule"
-	// Fault says that fault Name was done to Text from Then on.
+	// Fault says that fault Name was done from Then on to node Text or, with none, to them all.
 	Fault Kind = "fault"
+	// Loss says that the primary has stopped, and that its successor may lack any commit since Then.
+	Loss Kind = "loss"
 	// Calm says that the faults are over.
 	Calm Kind = "calm"
 	// Crashed says that job ID was found dead of crashes, and was retried.
@@ -66,9 +77,12 @@ const (
 	Ledger Kind = "ledger"
 	// Effect is a row that a handler of job Ref inserted in the transaction given to Complete.
 	Effect Kind = "effect"
-	// Claim says that a job was claimed at Then under Name, which is its task or its group.
+	// Claim says that node Name claimed job ID at the time Claim, in a transaction that began at Then.
+	// Claims of bulk jobs aren't recorded.
 	Claim Kind = "claim"
-	// Row is job ID, still there in state Name, with N attempts spent and the last error Text.
+	// Stored says that the outcome of the canary ID was stored at Then.
+	Stored Kind = "stored"
+	// Row is job ID with the payload Ref, still there in state Name, with N attempts spent and the last error Text.
 	Row Kind = "row"
 	// Leftover says that there are N rows of a sort, Name, of which there should be none.
 	Leftover Kind = "leftover"
@@ -87,22 +101,31 @@ const (
 
 // Event is one line of a history.
 type Event struct {
-	Kind     Kind          `json:"kind"`
-	At       Time          `json:"at"`
-	Process  int64         `json:"process,omitzero"`
-	Tx       int64         `json:"tx,omitzero"`
-	Run      int64         `json:"run,omitzero"`
-	ID       int64         `json:"id,omitzero"`
-	Ref      int64         `json:"ref,omitzero"`
-	Refs     []int64       `json:"refs,omitzero"`
-	Name     string        `json:"name,omitzero"`
-	N        int64         `json:"n,omitzero"`
-	Then     Time          `json:"then,omitzero"`
-	Per      time.Duration `json:"per,omitzero"`
-	Outcome  Outcome       `json:"outcome,omitzero"`
-	Text     string        `json:"text,omitzero"`
-	Jobs     []Job         `json:"jobs,omitzero"`
-	Receipts []Receipt     `json:"receipts,omitzero"`
+	Kind     Kind            `json:"kind"`
+	At       Time            `json:"at"`
+	Process  int64           `json:"process,omitzero"`
+	Tx       int64           `json:"tx,omitzero"`
+	Run      int64           `json:"run,omitzero"`
+	ID       int64           `json:"id,omitzero"`
+	Ref      int64           `json:"ref,omitzero"`
+	Refs     []int64         `json:"refs,omitzero"`
+	Name     string          `json:"name,omitzero"`
+	N        int64           `json:"n,omitzero"`
+	Then     Time            `json:"then,omitzero"`
+	Claim    Time            `json:"claim,omitzero"`
+	Per      time.Duration   `json:"per,omitzero"`
+	Outcome  Outcome         `json:"outcome,omitzero"`
+	Text     string          `json:"text,omitzero"`
+	Jobs     []Job           `json:"jobs,omitzero"`
+	Receipts []Receipt       `json:"receipts,omitzero"`
+	Rules    map[string]Rule `json:"rules,omitzero"` // by "task:NAME" or "group:NAME"
+}
+
+// Rule is a limit. A zero field is no limit.
+type Rule struct {
+	Concurrency int           `json:"concurrency,omitzero"`
+	Rate        int           `json:"rate,omitzero"`
+	Per         time.Duration `json:"per,omitzero"`
 }
 
 // Receipt is what an enqueue answered.
@@ -110,6 +133,9 @@ type Receipt struct {
 	ID       int64 `json:"id"`
 	Existing bool  `json:"existing,omitzero"`
 }
+
+// Canary is the task of jobs that nothing holds back, and that every worker handles.
+const Canary = "canary"
 
 // MaxBulk is the most bulk jobs in a transaction. The ref of each is Tx*MaxBulk plus its index.
 const MaxBulk = 1000
@@ -145,6 +171,9 @@ type Job struct {
 	Mode          KeyMode       `json:"mode,omitzero"`
 	After         []int64       `json:"after,omitzero"`          // refs
 	AfterFinished []int64       `json:"after_finished,omitzero"` // refs
+
+	// Padding is how many bytes are added to the payload.
+	Padding int `json:"padding,omitzero"`
 
 	Work time.Duration `json:"work,omitzero"`
 	// SnoozeUntil makes each run before it snooze.

@@ -21,7 +21,7 @@ import (
 
 var (
 	seed    = flag.Uint64("seed", rand.Uint64N(1e6), "fixes the faults and the mix of jobs; random unless given")
-	jobs    = flag.Int("jobs", 5_000_000, "commit at least this many jobs")
+	jobs    = flag.Int("jobs", 500_000, "commit at least this many jobs")
 	faults  = flag.Int("faults", 500, "inject this many faults")
 	keep    = flag.Bool("keep", false, "keep the history of a run that passes too")
 	recheck = flag.String("check", "", "only judge the history in this `directory`")
@@ -61,7 +61,7 @@ func run(ctx context.Context) error {
 		return verdict(report)
 	default:
 		fmt.Printf("seed %d: %d jobs, %d faults\n", *seed, *jobs, *faults)
-		return runOnce(ctx, torture.Config{Seed: *seed, Jobs: *jobs, Mixed: 1000 + *jobs/200, Faults: *faults}, verdict)
+		return runOnce(ctx, torture.Config{Seed: *seed, Jobs: *jobs, Mixed: 1000 + *jobs/20, Faults: *faults}, verdict)
 	}
 }
 
