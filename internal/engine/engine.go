@@ -68,6 +68,7 @@ type Engine struct {
 	runs       map[*run]struct{}
 	outcomes   []*Job
 	pending    pendingOutcomes
+	unstored   unstored
 	leases     map[int64]*lease
 	renewals   renewals
 	throughput throughput

@@ -43,6 +43,7 @@ type Job struct {
 	limited       bool
 	returning     bool
 	suspectWeight int
+	outcomeBytes  int
 	refused       bool // its outcome was replaced by the reason why
 }
 

@@ -77,7 +77,7 @@ func (e *Engine) demand(now time.Time) planner.Demand {
 	e.throughput.tally(now, len(e.runs) > 0)
 	ahead := e.throughput.ahead(e.Concurrency)
 	free := e.Concurrency - len(e.runs)
-	backedUp := len(e.outcomes) > 2*planner.MaxJobs || e.queue.bytes >= planner.MaxBytes || len(e.queue.jobs) > planner.MaxJobs
+	backedUp := e.unstored.full() || e.queue.bytes >= planner.MaxBytes || len(e.queue.jobs) > planner.MaxJobs
 	queued := max(e.queue.slots-e.throughput.lead(e.Concurrency), 0)
 	if e.stopping || backedUp || e.returning > 0 || queued > float64(ahead)/2 || e.lastChance {
 		return planner.Demand{}

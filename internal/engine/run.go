@@ -131,6 +131,7 @@ func (e *Engine) finish(jobs []*Job) {
 	e.outcomes = append(e.outcomes, jobs...)
 	for _, job := range jobs {
 		job.Payload = nil
+		e.unstored.add(job)
 		if job.Outcome.Kind == GroupSnoozed {
 			// Until this is stored, only the worker knows that the group must wait. So it claims nothing.
 			job.returning = true

@@ -15,7 +15,28 @@ const (
 	settleLinger   = 5 * time.Millisecond
 	maxSettle      = 2 * planner.MaxJobs
 	maxSettleBytes = 16 << 20
+	// A worker claims nothing while it holds this much that it has yet to store.
+	maxUnstored      = 2 * maxSettle
+	maxUnstoredBytes = 4 * maxSettleBytes
 )
+
+// unstored counts outcomes from the end of their run: those that wait for the settler, are in its call,
+// or are pending. It is guarded by mu.
+type unstored struct{ outcomes, bytes int }
+
+func (u *unstored) add(job *Job) {
+	job.outcomeBytes = job.Outcome.bytes()
+	u.outcomes++
+	u.bytes += job.outcomeBytes
+}
+
+func (u *unstored) remove(job *Job) {
+	u.outcomes--
+	u.bytes -= job.outcomeBytes
+	job.Outcome.Report = nil // jobs are allocated together, so one that runs on would keep the others' results
+}
+
+func (u *unstored) full() bool { return u.outcomes >= maxUnstored || u.bytes >= maxUnstoredBytes }
 
 // settle stores outcomes, as many at a time as have gathered, until ctx ends. It leaves those that meet
 // a lock to [Engine.retryPending].
@@ -116,7 +137,7 @@ func (e *Engine) takeOutcomes() []*Job {
 // batchLength is how many of these outcomes go in the next call.
 func batchLength(jobs []*Job) (n int) {
 	for bytes := 0; n < min(len(jobs), maxSettle) && bytes < maxSettleBytes; n++ {
-		bytes += jobs[n].Outcome.bytes()
+		bytes += jobs[n].outcomeBytes
 	}
 	return n
 }
@@ -169,6 +190,7 @@ func (e *Engine) release(batch []*Job, settled Settled) (pending []*Job) {
 			continue
 		}
 		e.claimed--
+		e.unstored.remove(job)
 		e.leaveLease(job)
 		e.dismissSuspect(job)
 		if job.limited {

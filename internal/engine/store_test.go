@@ -33,6 +33,7 @@ type row struct {
 	lease    int64
 	outcomes []engine.Kind
 	done     bool
+	locked   bool // Settle passes over it
 }
 
 // memoryStore keeps ready jobs and leases as the schema does, for use in a synctest bubble. Each call
@@ -189,17 +190,23 @@ func (s *memoryStore) Claim(ctx context.Context, c planner.Claim) ([]engine.Yiel
 	})
 }
 
-func (s *memoryStore) Settle(ctx context.Context, jobs []*engine.Job, closing []int64, _ []engine.Key) (engine.Settled, error) {
-	return engine.Settled{}, s.call(ctx, "Settle", func() {
+func (s *memoryStore) Settle(ctx context.Context, jobs []*engine.Job, closing []int64, _ []engine.Key) (settled engine.Settled, err error) {
+	err = s.call(ctx, "Settle", func() {
+		kept := map[int64]bool{}
 		for _, job := range jobs {
-			if r := s.rows[job.ID-1]; r.lease == job.Lease {
+			if r := s.rows[job.ID-1]; r.locked {
+				settled.Pending, kept[job.Lease] = append(settled.Pending, job), true
+			} else if r.lease == job.Lease {
 				r.lease, r.done, r.outcomes = 0, job.Outcome.Kind == engine.Succeeded, append(r.outcomes, job.Outcome.Kind)
 			}
 		}
 		for _, id := range closing {
-			delete(s.leases, id)
+			if !kept[id] {
+				delete(s.leases, id)
+			}
 		}
 	})
+	return settled, err
 }
 
 func (s *memoryStore) Renew(ctx context.Context, leases []int64, _ time.Duration) (r engine.Renewal, err error) {
