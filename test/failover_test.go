@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/pgwork/pgwork"
+	"github.com/pgwork/pgwork/internal/pgtest"
 )
 
 func TestUIDIsTheSameUntilAKeyReplacesThePayload(t *testing.T) {
@@ -45,6 +46,77 @@ func TestUIDIsTheSameUntilAKeyReplacesThePayload(t *testing.T) {
 	}
 	require.NoError(t, tx.Commit(f.ctx))
 	failWith(3, uid, nil)
+}
+
+// The standby lacks 100 jobs that an old worker is still running, and gives their ids to new ones.
+func TestFailoverThatLosesCommitsConfusesNoOldJobWithANewOne(t *testing.T) {
+	t.Parallel()
+	const jobs = 100
+	opts := pgwork.WorkOptions{Concurrency: jobs, Lease: 2 * time.Minute}
+	handler, runs := holding(t, plainTask)
+	startAll := func(f *fixture) (*testWorker, map[int64]*heldRun[int]) {
+		f.addAll(numbered(plainTask, jobs)...)
+		w, byID := f.start(opts, handler), map[int64]*heldRun[int]{}
+		for range jobs {
+			run := receive(t, runs)
+			byID[run.ID] = run
+		}
+		return w, byID
+	}
+
+	primary := pgtest.Cluster(t)
+	old, proxy := openFixture(t, primary.URL, pgwork.Options{}).migrated().proxied()
+	standby, err := primary.AsyncStandby(old.ctx)
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = standby.Close() })
+	require.NoError(t, standby.CatchUp(old.ctx, primary))
+	require.NoError(t, standby.Stop())
+	oldWorker, stale := startAll(old)
+	old.stepOf(stale[1], "before", 0)
+
+	proxy.Cut()
+	require.NoError(t, primary.Stop())
+	require.NoError(t, standby.Restart(old.ctx))
+	require.NoError(t, standby.Promote(old.ctx))
+	f := openFixture(t, standby.URL, pgwork.Options{})
+	_, fresh := startAll(f)
+	uids := map[string]bool{}
+	for id, run := range fresh {
+		require.Contains(t, stale, id)
+		uids[run.UID()], uids[stale[id].UID()] = true, true
+	}
+	require.Len(t, uids, 2*jobs)
+
+	const leases = `select array_agg(id order by id) from pgwork.lease`
+	before := queryOne[[]int64](f, leases)
+	f.stepOf(fresh[2], "s", 2)
+	require.NoError(t, proxy.Retarget(standby.URL))
+	proxy.Restore()
+	for _, id := range []int64{1, 2} {
+		_, err = pgwork.Step(f.ctx, stale[id].Job, "s", yielding(-1))
+		assert.ErrorIs(t, err, pgwork.ErrClaimLost, "a step of job %d", id)
+	}
+	tx := f.begin()
+	require.ErrorIs(t, stale[3].Complete(f.ctx, tx), pgwork.ErrClaimLost)
+	require.NoError(t, tx.Commit(f.ctx))
+	receive(t, stale[4].ctx.Done()) // long before the lease's end, so its renewal was refused
+	for id, run := range stale {
+		if id%3 == 0 {
+			run.Then(auditTask.With(0))
+		}
+		run.finish([]error{nil, nil, pgwork.Permanent(errAttempt)}[id%3])
+	}
+	oldWorker.stop()
+
+	assert.Equal(t, before, queryOne[[]int64](f, leases))
+	assert.Equal(t, jobs, f.jobsInView())
+	assert.Equal(t, jobs, queryOne[int](f, `select count(*) from pgwork.jobs where state = 'running'`))
+	assert.Equal(t, 1, f.stepOf(fresh[1], "s", 1))
+	for _, run := range fresh {
+		assert.NoError(t, run.ctx.Err())
+		run.finish(nil)
+	}
+	f.awaitSQL(`select not exists (select from pgwork.job)`)
 }
 
 func TestWorkerMendsJobIDsThatALogicalCutOverLeftBehind(t *testing.T) {
