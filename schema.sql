@@ -142,6 +142,13 @@ create table job_key (
   primary key (key, task)
 );
 
+-- A job with a key that a worker had to skip. Producers leave it alone for a moment; see note_wanted.
+create table job_wanted (
+  id    bigint,
+  until timestamptz,
+  primary key (id, until)
+);
+
 -- A child waits until all its edges are gone.
 create table edge (
   parent bigint,

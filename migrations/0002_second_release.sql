@@ -1,6 +1,12 @@
 call add_migration(oldest_client => 1, tables => '{schedule}', changes => $$
   alter function ring rename to wake_at_commit; -- the triggers follow it
 
+  create table job_wanted (
+    id    bigint,
+    until timestamptz,
+    primary key (id, until)
+  );
+
   -- remove_job becomes two functions, which sql/operator.sql fills in. Both get its grants.
   alter function remove_job rename to remove_by_key;
   create function remove_job(job_key text, out id bigint) return 0;

@@ -17,6 +17,26 @@ create or replace function new_lease_id() returns bigint language sql as $$
   select (extract(epoch from clock_timestamp()) * 1000000)::bigint << 11 | (nextval('lease_id') & 2047)
 $$;
 
+-- Passes to note_wanted the first jobs of those streams that a claim read, if it didn't get them. There
+-- may be many groups, so a group's stream is checked only if it gave nothing.
+create or replace function note_skipped(
+  tasks text[], priorities integer[], groups text[], from_due_ats timestamptz[], from_ids bigint[], quotas integer[],
+  ids bigint[], picks integer[]) returns void language plpgsql as $$
+begin
+  perform note_wanted(array_agg(head.id))
+  from (select unnest(tasks), unnest(priorities), unnest(groups), unnest(from_due_ats), unnest(from_ids),
+               unnest(quotas), generate_series(1, cardinality(tasks))) p (task, priority, group_name, due_at, id, quota, pick),
+  lateral (
+    select j.id, j.key from job j
+    where j.state = 'ready' and j.lease is null and j.task = p.task and j.priority = p.priority
+      and j.group_name = p.group_name and (j.due_at, j.id) >= (p.due_at, p.id)
+    order by j.due_at, j.id limit 1
+  ) head
+  where p.quota > 0 and (p.group_name = '' or (p.pick in (select unnest(picks))) is not true)
+    and head.key is not null and head.id is distinct from ids[array_position(picks, p.pick)]
+  having count(*) > 0;
+end $$;
+
 -- Takes up to its quota from each picked stream, in order, until "total" jobs or "max_bytes" are
 -- reached. Limits cut the quotas; see share_limits. "turn_ats" says when each group's turn fell due.
 --
@@ -73,6 +93,10 @@ begin
     ) free
     limit total
   ) l;
+  if cardinality(tasks) > 1 or ids[1] is distinct from from_ids[1] then
+    perform note_skipped(tasks, priorities, groups, from_due_ats, from_ids,
+                         case when cardinality(ids) = total then quotas[:picks[total]] else quotas end, ids, picks);
+  end if;
   if bytes > max_bytes then
     select count(*) into total
     from (select sum(u.size) over (rows unbounded preceding) - u.size from unnest(sizes) u (size)) s (before)

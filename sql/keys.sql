@@ -13,6 +13,31 @@ create or replace function jobs_of_key(of_key text, of_task text) returns bigint
   select array(select unnest(k.job_ids) from job_key k where k.key = of_key and (of_task is null or k.task = of_task))
 $$;
 
+-- Where a job's row is. Each update in an open transaction leaves a version that later lookups must
+-- pass. The newest tends to lie last, so this reads the index backwards, which "=" wouldn't allow.
+create or replace function job_address(job_id bigint) returns tid language plpgsql stable as $$
+begin
+  return (select j.ctid from job j where j.id between job_id and job_id order by j.id desc limit 1);
+end $$;
+
+-- Producers that take turns with a key keep its job locked all the time, and a worker, which skips
+-- locked rows, would never get it. So a worker notes the jobs that it skipped. For the next second,
+-- producers treat such a job as running once it is due, and give it a successor.
+create or replace function note_wanted(ids bigint[]) returns void language plpgsql as $$
+begin
+  if cardinality(ids) > 0 then
+    insert into job_wanted (id, until)
+    select j.id, clock_timestamp() + interval '1 second' from job j
+    where j.id = any (ids) and j.key is not null and not is_wanted(j.id, clock_timestamp() + interval '0.5 seconds')
+    on conflict do nothing;
+  end if;
+end $$;
+
+create or replace function is_wanted(job_id bigint, at timestamptz) returns boolean language plpgsql stable as $$
+begin
+  return exists (select from job_wanted w where w.id = job_id and w.until > at);
+end $$;
+
 -- Locks the keys of a batch, in order, and rewrites the batch to what they call for, as if its
 -- jobs came one by one. A job's task stays in "tasks" if it is to be inserted, moves to
 -- "replacing" if it is to overwrite the job with its id, and is dropped if nothing is to be stored.
@@ -67,8 +92,8 @@ begin
     if not k.fresh then
       -- An old snapshot may also show a row that a worker has removed since.
       select held.ctid, held.job_ids, held.unique_until,
-             (select max(j.id + 0) from job j
-              where j.id = any (held.job_ids) and j.finished_at is null and j.verdict is null)
+             (select max(u.id) from unnest(held.job_ids) u (id), lateral (
+                select from job j where j.ctid = job_address(u.id) and j.finished_at is null and j.verdict is null offset 0) j)
       into key_row, known, until, holder
       from job_key held where held.key = k.key and held.task = k.task
       order by held.job_ids[cardinality(held.job_ids)] desc limit 1;
@@ -86,27 +111,32 @@ begin
           tasks[i] := null;
           continue;
         end if;
-      -- New parents for a job that has children could close a cycle, so that job is left alone.
-      elsif holder is not null and not (options[i] ? 'parents' and (blocks_a_job(holder) or
-          coalesce((named -> holder::text)::integer, 0) > (options[i] -> 'parents' ? holder::text)::integer)) then
-        if slot is not null then
+      elsif holder is not null then
+        old := null;
+        if slot is null and may_replace then
+          select * into old from job j
+          where j.ctid = job_address(holder) and j.lease is null and j.finished_at is null
+            and not (case when options[i] ->> 'mode' = 'throttle' and j.attempts = 0 then j.run_at
+                          else requested_run_at(options[i], now) end <= now and is_wanted(holder, clock_timestamp()))
+          for no key update skip locked;
+        end if;
+        -- New parents for a job that has children could close a cycle, so that job is left alone.
+        if options[i] ? 'parents' and (has_or_inherits_children(holder, known) or
+            coalesce((named -> holder::text)::integer, 0) > (options[i] -> 'parents' ? holder::text)::integer) then
+          slot := null;
+        elsif slot is not null then
           earlier := options[slot] || jsonb_build_object('at', requested_run_at(options[slot], now));
           earlier_payload := payloads[slot];
           if earlier -> 'lane' is distinct from options[i] -> 'lane' or (earlier ->> 'at')::timestamptz > now then
             places[slot] := places[i];
           end if;
-        elsif may_replace then
-          select * into old from job j
-          where j.id = holder and j.lease is null and j.finished_at is null
-          for no key update skip locked;
-          if found then
-            slot := i;
-            replacing[i] := k.task;
-            earlier_payload := old.payload;
-            earlier := jsonb_strip_nulls(jsonb_build_object(
-              'at', case when old.attempts = 0 then old.run_at end,
-              'waits', (select true from edge e where e.child = holder limit 1)));
-          end if;
+        elsif old.id is not null then
+          slot := i;
+          replacing[i] := k.task;
+          earlier_payload := old.payload;
+          earlier := jsonb_strip_nulls(jsonb_build_object(
+            'at', case when old.attempts = 0 then old.run_at end,
+            'waits', (select true from edge e where e.child = holder limit 1)));
         end if;
         if slot is not null then
           ids[i] := holder;
@@ -119,8 +149,9 @@ begin
             'waits', earlier -> 'waits',
             'parents', (earlier -> 'parents') || coalesce(options[i] -> 'parents', '{}')));
           if earlier ? 'waits' and options[slot] ? 'parents' then -- count no parent twice
-            options[slot] := jsonb_set(options[slot], '{parents}',
-              (options[slot] -> 'parents') - array(select e.parent::text from edge e where e.child = holder));
+            options[slot] := jsonb_set(options[slot], '{parents}', (
+              select coalesce(jsonb_object_agg(p.key, p.value), '{}') from jsonb_each(options[slot] -> 'parents') p
+              where not exists (select from edge_between(p.key::bigint, holder) offset 0)));
           end if;
           continue;
         end if;
@@ -148,18 +179,25 @@ call pin_plans('match_keys');
 
 -- Overwrites waiting jobs, which the caller has locked. One that stays in its lane keeps its
 -- place, unless it is put off.
+--
+-- A change of due_at adds index entries, which takes a check of every version of the row. So a job
+-- that one transaction replaces again and again keeps its due_at while that is at most "slack" late.
 create or replace function replace_jobs(
   ids bigint[], places bigint[], tasks text[], payloads json[], options jsonb[], now timestamptz)
 returns void language plpgsql security definer set search_path from current as $$
 declare
   replaced bigint[];
   left_lanes text[];
+  slack interval := least((now - transaction_timestamp()) / 16, '100 milliseconds');
   turns turn[];
 begin
   with changed as (
     update job j
     set state = r.state, lane_place = r.lane_place, run_at = r.run_at,
-        due_at = case when j.state = 'ready' and r.state = 'ready' then j.due_at else greatest(r.run_at, now) end,
+        due_at = case when j.state = 'ready' and r.state = 'ready' then j.due_at
+                      when r.state = 'ready' or age(j.xmin) > 0 then greatest(r.run_at, now)
+                      when j.due_at - greatest(r.run_at, now) between '0' and slack then j.due_at
+                      else greatest(r.run_at, now) + slack end,
         created_at = greatest(now, j.created_at + interval '1 microsecond'), -- a new payload gets a new JobInfo.UID
         payload = r.payload, size = octet_length(r.payload::text), priority = r.priority,
         max_attempts = r.max_attempts, meta = r.meta, lane = r.lane, group_name = r.group_name, tick = r.tick,
@@ -168,7 +206,7 @@ begin
       select r.*, old.ctid as tid, old.lane as old_lane, p.lane_place,
              case when r.waits then 'blocked' else waiting_state(r.run_at, r.lane, p.lane_place, now) end as state
       from requested_jobs(ids, places, tasks, payloads, options, now) r,
-           lateral (select o.ctid, o.lane, o.lane_place, o.run_at from job o where o.id = r.id offset 0) old,
+           lateral (select o.ctid, o.lane, o.lane_place, o.run_at from job o where o.ctid = job_address(r.id) offset 0) old,
            lateral (select case when r.waits or r.lane is null then null
                                 when r.run_at > now then
                                   case when (r.lane, r.run_at) = (old.lane, old.run_at) then old.lane_place end
@@ -196,26 +234,35 @@ exception when check_violation then
   return false;
 end $$;
 
--- A key's successor takes over from a job that is neither running nor finished, and inherits its
--- children. Where it can't, both run. Returns false if any of them is locked.
+-- A key's successor takes over from a job that is neither running nor finished; free_children then
+-- hands it that job's children. Where it can't, both run. Returns false if it should be tried again.
 create or replace function supersede(older_id bigint, newer_id bigint, appends boolean) returns boolean language plpgsql as $$
 declare
+  locked bigint[];
   older job;
   newer job;
   joined json;
 begin
-  if (select count(*) from (select from job j where j.id in (older_id, newer_id) for no key update skip locked) l) < 2 then
+  if is_wanted(older_id, clock_timestamp()) and exists (select from job j where j.id = older_id and j.attempts = 0) then
+    return false; -- it is about to be claimed
+  end if;
+  locked := array(select j.id from job j where j.id in (older_id, newer_id) for no key update skip locked);
+  if cardinality(locked) < 2 then
+    perform note_wanted(array[newer_id]) from job j
+    where j.id = older_id and locked = array[older_id] and j.due_at > clock_timestamp(); -- or else the older one just runs
     return false;
   end if;
   select * into older from job j where j.id = older_id and j.lease is null and j.finished_at is null;
   select * into newer from job j where j.id = newer_id and j.finished_at is null;
   joined := case when appends then append_payload(older.payload, newer.payload) end;
   if older.id is null or newer.id is null or (appends and not fits_a_payload(joined))
-     or exists (select from edge e where e.child = older_id and e.kind like 'after%') -- its parents still count
-     or (blocks_a_job(older_id) and not can_hand_over(older_id, newer_id)) then
+     or exists (select from edge e where e.child = older_id and e.kind like 'after%') then -- its parents still count
     return true;
-  elsif not hand_over(older_id, newer_id) then
-    return false;
+  elsif exists (select from edge e, lateral (select from job p where p.id = e.parent and p.replaced_by = older_id offset 0) p
+                where e.child = older_id) then
+    return false; -- it is still inheriting children itself
+  elsif not can_hand_over(older_id, newer_id) and blocks_a_job(older_id) then
+    return true;
   end if;
   update job j set payload = joined, size = octet_length(joined::text), created_at = clock_timestamp()
   where j.id = newer_id and appends;
@@ -227,16 +274,20 @@ begin
   return true;
 end $$;
 
+-- The successors of those jobs that are neither running nor finished. They are found by the key,
+-- since a job may have a million other edges.
+create or replace function successors(ids bigint[]) returns setof edge language sql stable as $$
+  select e.* from job j,
+    lateral (select unnest(k.job_ids) from job_key k where k.key = j.key and k.task = j.task offset 0) k (id),
+    edge_between(j.id, k.id) e
+  where j.id = any (ids) and j.key is not null and j.lease is null and j.finished_at is null and e.kind in ('replaces', 'appends')
+$$;
+
 -- Returns those of the jobs that have a successor which could not take over yet.
 create or replace function supersede_all(ids bigint[]) returns bigint[] language sql as $$
   select array(
-    select pair.parent from (
-      select e.parent, e.child, e.kind
-      from edge e, lateral (select from job p where p.id = e.parent and p.lease is null and p.finished_at is null offset 0) p
-      where e.parent = any (ids) and e.kind in ('replaces', 'appends')
-      order by 1, 2 offset 0
-    ) pair
-    where not supersede(pair.parent, pair.child, pair.kind = 'appends'))
+    select s.parent from (select distinct * from successors(ids) order by 1, 2 offset 0) s
+    where not supersede(s.parent, s.child, s.kind = 'appends'))
 $$;
 
 -- Removes keys whose jobs have all ended. One that is locked, or still unique, gets a later marker.

@@ -7,10 +7,11 @@ create or replace function move_lanes(lanes text[], out moved integer, out again
 declare
   tasks text[];
   turns turn[];
+  skipped bigint[];
 begin
   with head as (
     select h.* from (select distinct unnest(lanes) collate "C") l (lane), lateral (
-      select j.ctid as tid, j.lane, j.lane_place from job j
+      select j.ctid as tid, j.id, j.lane, j.lane_place from job j
       where j.lane = l.lane and j.lane_place is not null order by j.lane_place limit 1
     ) h
     where h.lane_place > 0
@@ -18,10 +19,12 @@ begin
     update job j set state = 'ready', lane_place = 0, due_at = clock_timestamp()
     where j.ctid = any (array(
       select l.ctid from job l where l.ctid = any (array(select h.tid from head h)) for no key update skip locked))
-    returning j.lane, j.task, turn_for(j) as turn
+    returning j.id, j.lane, j.task, turn_for(j) as turn
   )
   select count(*), array(select h.lane from head h except select c.lane from changed c),
+         array(select h.id from head h except select c.id from changed c),
          array_agg(c.task), array_agg(c.turn) filter (where c.turn is distinct from null)
-  into moved, again, tasks, turns from changed c;
+  into moved, again, skipped, tasks, turns from changed c;
+  perform note_wanted(skipped);
   perform announce(tasks, turns);
 end $$;

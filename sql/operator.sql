@@ -101,7 +101,8 @@ begin
   select array_agg(g.id), array_agg(g.lane) filter (where g.lane is not null),
          array_agg(g.key) filter (where g.key is not null), array_agg(g.task) filter (where g.key is not null)
   into deleted, lanes, keys, key_tasks from gone g;
-  delete from edge e where e.child = any (deleted);
+  -- There may be millions. Those that are left do no harm, and go with their parents.
+  delete from edge e where e.ctid = any (array(select l.ctid from edge l where l.child = any (deleted) limit 20000));
   perform clean_up_after(true, deleted, deleted, lanes, keys, key_tasks);
   return cardinality(ids);
 end $$;

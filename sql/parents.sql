@@ -69,6 +69,20 @@ create or replace function blocks_a_job(job_id bigint) returns boolean language 
     where e.parent = job_id and e.kind like 'after%')
 $$;
 
+-- The same, or whether it has yet to inherit children from one of the jobs that had its key.
+create or replace function has_or_inherits_children(job_id bigint, of_its_key bigint[]) returns boolean language sql stable as $$
+  select blocks_a_job(job_id) or exists (
+    select from job j where j.id = any (array_remove(of_its_key, job_id)) and case when j.replaced_by = job_id then blocks_a_job(j.id) end)
+$$;
+
+-- It is written so that the planner can't choose edge_child, which may lead to a million rows.
+create or replace function edge_between(parent_id bigint, child_id bigint) returns setof edge language sql stable as $$
+  select * from (
+    select * from edge e where (e.parent, e.child) >= (parent_id, child_id) and e.parent <= parent_id
+    order by e.parent, e.child limit 1
+  ) e where e.child = child_id
+$$;
+
 -- Whether a job's children can wait for its successor instead. They can't if that has other
 -- parents, since it may be waiting for one of them.
 create or replace function can_hand_over(older_id bigint, newer_id bigint) returns boolean language sql stable as $$
@@ -76,19 +90,28 @@ create or replace function can_hand_over(older_id bigint, newer_id bigint) retur
     select from edge e where e.child = newer_id and (e.parent <> older_id or e.kind like 'after%') offset 0)
 $$;
 
--- Moves a job's children to its successor. Returns false, having moved none, if one is locked.
-create or replace function hand_over(older_id bigint, newer_id bigint) returns boolean language plpgsql as $$
+-- An edge changes only under its child's lock. This takes those locks, and returns the jobs that someone else has.
+create or replace function lock_children(ids bigint[]) returns bigint[] language sql as $$
+  select array(select j.id from job j where j.id = any (ids)
+               except select * from (select j.id from job j where j.id = any (ids) for no key update skip locked) l)
+$$;
+
+-- Moves up to "page" of a job's children to its successor, and returns how many. It passes over those that are locked.
+create or replace function move_children(older_id bigint, newer_id bigint, page integer, out moved integer) language plpgsql as $$
 declare
-  children bigint[] := array(select e.child from edge e where e.parent = older_id and e.kind like 'after%');
+  edges tid[];
+  children bigint[];
+  locked bigint[];
 begin
-  if (select count(*) from job j where j.id = any (children))
-     > (select count(*) from (select from job j where j.id = any (children) for no key update skip locked) l) then
-    return false;
-  end if;
-  with moved as (
-    delete from edge e where e.parent = older_id and (e.child in (select unnest(children))) is true returning e.child, e.kind)
-  insert into edge (parent, child, kind) select newer_id, m.child, m.kind from moved m on conflict do nothing;
-  return true;
+  select array_agg(e.tid), array_agg(e.child) into edges, children
+  from (select e.ctid as tid, e.child from edge e where e.parent = older_id and e.kind like 'after%' limit page) e;
+  locked := lock_children(children);
+  with gone as (
+    delete from edge e where e.ctid = any (edges) and (e.child in (select unnest(locked))) is not true returning e.child, e.kind
+  ), added as (
+    insert into edge (parent, child, kind) select newer_id, g.child, g.kind from gone g on conflict do nothing
+  )
+  select count(*) into moved from gone;
 end $$;
 
 -- Removes the edges of parents that are done, and frees the children that have none left. Returns
@@ -97,12 +120,16 @@ create or replace function free_children(parent_ids bigint[], out freed integer,
 language plpgsql as $$
 declare
   now timestamptz := clock_timestamp();
-  page constant integer := 10000;
+  page constant integer := 5000;
+  takeovers constant integer := 100;
+  room integer := page;
+  moved integer;
+  with_successors bigint[];
+  continuing bigint[];
   edges tid[];
   edge_parents bigint[];
   edge_children bigint[];
   endings text[];
-  children bigint[];
   locked bigint[];
   waiting bigint[]; -- parents whose own end will leave a marker
   present bigint[]; -- the others that exist
@@ -123,15 +150,29 @@ begin
     except
     select * from (select j.id from job j where j.id = any (present) and j.lease is not null for key share skip locked) l);
 
-  again := again || supersede_all(present);
-  for replaced in -- these have children that came after the takeover
+  -- A takeover costs as much as dozens of edges. The order keeps those that are locked from barring the rest.
+  with_successors := array(select s.parent from successors(present) s group by 1 order by random());
+  again := again || supersede_all(with_successors[:takeovers]) || with_successors[takeovers + 1:];
+
+  -- A job that was replaced keeps its edges until all its children have moved, so its successor waits too.
+  for replaced in
     select j.id, j.replaced_by from job j
-    where j.id = any (present)
-      and case when j.replaced_by is not null then blocks_a_job(j.id) and can_hand_over(j.id, j.replaced_by) end
+    where j.id = any (present) and case when j.replaced_by is not null then
+      exists (select from edge e where e.parent = j.id and e.kind like 'after%' offset 0) and can_hand_over(j.id, j.replaced_by) end
+    order by random()
   loop
-    again := again || case when hand_over(replaced.id, replaced.replaced_by) then replaced.replaced_by else replaced.id end;
+    moved := case when room > 0 then move_children(replaced.id, replaced.replaced_by, room) else 0 end;
+    room := room - moved - page / takeovers;
+    if moved > 0 then
+      continuing := continuing || replaced.id || replaced.replaced_by;
+    else
+      again := again || replaced.id;
+    end if;
     parent_ids := array_remove(parent_ids, replaced.id);
   end loop;
+  if continuing is not null then
+    perform add_markers(false, parents => continuing);
+  end if;
 
   select array_agg(x.tid), array_agg(x.parent), array_agg(x.child), array_agg(x.ending)
   into edges, edge_parents, edge_children, endings
@@ -151,11 +192,14 @@ begin
     perform add_markers(false, parents => parent_ids);
   end if;
 
-  -- An edge changes only under its child's lock.
-  children := array(select j.id from job j where j.id = any (edge_children) for no key update skip locked);
-  locked := array(select j.id from job j where j.id = any (edge_children) except select unnest(children));
-  again := again || array(select u.parent from unnest(edge_parents, edge_children) u (parent, child) where u.child = any (locked));
-  delete from edge e where e.ctid = any (edges) and e.child <> all (locked);
+  locked := lock_children(edge_children);
+  if cardinality(locked) > 0 then
+    again := again || array(
+      select distinct u.parent from unnest(edge_parents, edge_children) u (parent, child) where (u.child in (select unnest(locked))) is true);
+    perform note_wanted(array(select c.id from unnest(locked) c (id) where not exists ( -- those that would be free now
+      select from edge e where e.child = c.id and (e.ctid in (select unnest(edges))) is not true offset 0)));
+  end if;
+  delete from edge e where e.ctid = any (edges) and (e.child in (select unnest(locked))) is not true;
 
   update job j
   set parents_dead = coalesce(j.parents_dead, 0) + t.dead, parents_canceled = coalesce(j.parents_canceled, 0) + t.canceled
@@ -163,7 +207,7 @@ begin
     select (select c.ctid from job c where c.id = u.child) as tid,
            count(*) filter (where u.ending = 'dead') as dead, count(*) filter (where u.ending = 'canceled') as canceled
     from unnest(edge_children, endings) u (child, ending)
-    where u.ending <> 'succeeded' and u.child <> all (locked)
+    where u.ending <> 'succeeded' and (u.child in (select unnest(locked))) is not true
     group by u.child
   ) t
   where j.ctid = t.tid;
@@ -172,8 +216,8 @@ begin
     update job j
     set state = waiting_state(j.run_at, j.lane, null, now), due_at = greatest(j.run_at, now),
         lane_place = case when j.lane is not null and j.run_at <= now then j.id end
-    where j.id = any (children) and j.state::text = 'blocked' and j.lane_place is null
-      and not exists (select from edge e where e.child = j.id offset 0)
+    where j.id = any (array(select unnest(edge_children) except select unnest(locked))) and j.state::text = 'blocked'
+      and j.lane_place is null and not exists (select from edge e where e.child = j.id offset 0)
     returning j.lane, j.task, turn_for(j) as turn
   )
   select count(*), array_agg(c.lane) filter (where c.lane is not null), array_agg(c.task),

@@ -157,6 +157,9 @@ begin
   ), holds as (
     delete from hold h where h.ctid = any (array(
       select e.ctid from hold e where e.until < now limit page for update skip locked)) returning 1
+  ), wanted as (
+    delete from job_wanted w where w.ctid = any (array(
+      select e.ctid from job_wanted e where e.until < now limit page for update skip locked)) returning 1
   ), workers as (
     delete from worker w where w.ctid = any (array(
       select e.ctid from worker e where e.expires_at < now - interval '1 day' limit page for update skip locked)) returning 1
@@ -165,7 +168,7 @@ begin
       select e.ctid from activity e where e.minute < now - interval '1 day' limit page for update skip locked)) returning 1
   )
   select more or count(*) >= page into more
-  from (table charges union all table holds union all table workers union all table minutes) gone;
+  from (table charges union all table holds union all table wanted union all table workers union all table minutes) gone;
   return run_audits() or more;
 end $$;
 call pin_plans('sweep_expired');
