@@ -162,3 +162,18 @@ func TestLastingUpkeepErrorStopsNeitherClaimsNorOtherUpkeep(t *testing.T) {
 	f.exec(`create or replace function refuse() returns trigger language plpgsql as $$ begin return null; end $$`)
 	assert.Equal(t, 0, receive(t, ran).Payload)
 }
+
+// A worker of the last release, as after a rollback, doesn't say that a declaration is its own.
+func TestUnsignedDeclarationStandsWhileANewerWorkerListsIt(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	handler, ran := recording(taskA)
+	f.start(declaring(yearly("s", taskA.With(1))), handler).listening()
+	f.exec(`select pgwork.register_worker('newer', 'host', 1, '{a}', '{s}', 1, '1 hour'),
+		pgwork.set_schedule('s', true, '@every 1s', 'UTC', '0', now(), 'a', '2', null, false)`)
+	for range 2 {
+		assert.Equal(t, 2, receive(t, ran).Payload)
+	}
+	f.exec(`select pgwork.unregister_worker('newer')`)
+	f.awaitSQL(`select payload::text = '1' from pgwork.schedule`)
+}
