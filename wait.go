@@ -21,6 +21,10 @@ const (
 	lastWaitPoll  = 200 * time.Millisecond
 )
 
+// waitPollTimeout ends a poll on a connection that has gone silent. It doubles after each poll that it
+// cuts short, since that one may only have been bringing large results over a slow link.
+const waitPollTimeout = 5 * time.Second
+
 // waiters are the calls of Wait. One goroutine polls for all of them, while there are any.
 type waiters struct {
 	mu      sync.Mutex
@@ -77,6 +81,7 @@ func (w *waiters) leave(id int64, answer chan waited) {
 }
 
 func (q *Queue) pollWaiters(ctx context.Context, arrived <-chan struct{}) {
+	timeout := waitPollTimeout
 	for pause := firstWaitPoll; ; pause = min(pause+pause/2, lastWaitPoll) {
 		select {
 		case <-ctx.Done():
@@ -86,7 +91,13 @@ func (q *Queue) pollWaiters(ctx context.Context, arrived <-chan struct{}) {
 		case <-time.After(pause):
 		}
 		started := time.Now()
-		q.answerWaiters(context.WithoutCancel(ctx))
+		poll, cancel := context.WithTimeout(context.WithoutCancel(ctx), timeout)
+		if q.answerWaiters(poll); poll.Err() != nil {
+			timeout *= 2
+		} else {
+			timeout = waitPollTimeout
+		}
+		cancel()
 		engine.Sleep(ctx, min(max(firstWaitPoll, 4*time.Since(started)), lastWaitPoll)) // most of the time, the pool is left alone
 	}
 }
@@ -94,8 +105,6 @@ func (q *Queue) pollWaiters(ctx context.Context, arrived <-chan struct{}) {
 // answerWaiters answers those who were waiting before it asked: a later one's job may be newer than
 // what it saw.
 func (q *Queue) answerWaiters(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
-	defer cancel()
 	asking := map[int64][]chan waited{}
 	q.waiters.mu.Lock()
 	for id, answers := range q.waiters.byJob {

@@ -3,6 +3,7 @@ package test
 import (
 	"context"
 	"errors"
+	"strings"
 	"testing"
 	"time"
 
@@ -57,4 +58,20 @@ func TestResultOfACompletedJobOutlivesItsWorker(t *testing.T) {
 	f.start(pgwork.WorkOptions{Lease: time.Second}, handler)
 	f.awaitSQL(`select not exists (select from pgwork.lease)`)
 	assert.Equal(t, "7", string(f.job(id).Result))
+}
+
+func TestWaitOutlastsALinkThatIsTooSlowForOnePoll(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	id := f.add(plainTask.With(0))
+	f.drain(pgwork.WorkOptions{}, plainTask.Handler(func(_ context.Context, job *pgwork.Job[int]) error {
+		return job.SetResult(strings.Repeat("x", 600_000))
+	}))
+	far, proxy := f.proxied()
+	proxy.Limit(800_000) // six seconds for the result
+	ctx, cancel := context.WithTimeout(f.ctx, 2*patience)
+	defer cancel()
+	info, err := far.Wait(ctx, id)
+	require.NoError(t, err)
+	assert.Len(t, info.Result, 600_002)
 }
