@@ -379,7 +379,7 @@ func TestWaitReturnsEachEnding(t *testing.T) {
 	_, err := f.Wait(short, ids[0])
 	require.ErrorIs(t, err, context.DeadlineExceeded)
 
-	f.start(neverPolling, keptTask.Handler(run), taskA.Handler(run))
+	f.start(neverPolling, keptTask.Handler(run), succeeding(taskA))
 	require.NoError(t, f.Cancel(f.ctx, f.pool, ids[2]))
 	for i, want := range []string{`succeeded {"n":4611686018427387905,"s":"\u0000"}`, "dead ", "canceled "} {
 		job, err := f.Wait(f.ctx, ids[i])
