@@ -92,6 +92,31 @@ func holdGroup(name string) step {
 	})
 }
 
+// holdGroups leaves so many groups with a job each that has to wait an hour, by running one before it.
+func holdGroups(groups int) step {
+	return withQueue(func(ctx context.Context, t *trial, q *pgwork.Queue) error {
+		if err := holdGroup("held:*")(t, ctx); err != nil {
+			return err
+		}
+		for range 2 {
+			if _, err := t.enqueue(batch{Count: groups, Decoy: true, Group: "held:", Groups: t.scaled(groups)}, 0); err != nil {
+				return err
+			}
+		}
+		t.decoys -= t.scaled(groups)
+		ctx, cancel := context.WithTimeout(ctx, time.Minute)
+		defer cancel()
+		return q.WorkUntilIdle(ctx, &pgwork.WorkOptions{Concurrency: 1000},
+			pgwork.Task[payload]{Name: taskName(0)}.Handler(func(context.Context, *pgwork.Job[payload]) error { return nil }))
+	})
+}
+
+func limitTenants(concurrency int) step {
+	return withQueue(func(ctx context.Context, t *trial, q *pgwork.Queue) error {
+		return q.LimitGroup(ctx, t.db, "tenant:*", pgwork.Limit{Concurrency: concurrency})
+	})
+}
+
 // allowedRate, in jobs a second, makes the limited jobs last four periods at any scale.
 func (t *trial) allowedRate() int { return t.scaled(limitedJobs) / 4 }
 

@@ -63,6 +63,7 @@ begin
   mended := coalesce(cardinality(array_remove(listed.due_ats, null)) > 0, false);
   if mended then
     perform replace_turns(listed.tasks, listed.priorities, listed.groups, listed.sinces, listed.due_ats);
+    perform announce(listed.tasks, null); -- a claim may have passed over the locked rows
   end if;
   progress.group_name := listed.last_group;
 end $$;

@@ -12,9 +12,10 @@ create or replace function pattern_lengths() returns integer[] language sql stab
 $$;
 
 -- The rule for a task or group: its own, or for a group the longest pattern that matches.
+-- Arguments take one collation from the caller, and the index serves only a column's own.
 create or replace function matching_rule(of_scope text, of_name text, lengths integer[])
 returns setof limit_rule language sql stable as $$
-  (select * from limit_rule r where r.scope = of_scope and r.name = of_name)
+  (select * from limit_rule r where r.scope = of_scope collate "default" and r.name = of_name)
   union all
   (select r.* from unnest(lengths) p (length),
    lateral (select * from limit_rule r where r.scope = 'group' and r.name = left(of_name, p.length - 1) || '*' offset 0) r

@@ -16,7 +16,7 @@ end $$;
 -- once, even while an old snapshot keeps the earlier ones.
 create or replace function usage_of(of_scope text, of_name text)
 returns table (tid tid, running integer, changed_at timestamptz) language sql stable as $$
-  select u.ctid, u.running, u.changed_at from usage u where u.scope = of_scope and u.name = of_name
+  select u.ctid, u.running, u.changed_at from usage u where u.scope = of_scope collate "default" and u.name = of_name
   order by u.changed_at desc limit 1
 $$;
 

@@ -22,8 +22,20 @@ import (
 // newMeteredFixture returns a queue whose statements are measured, and whose statistics stay as they are.
 func newMeteredFixture(t *testing.T) *fixture {
 	t.Helper()
-	server := pgtest.Cluster(t, "shared_preload_libraries=pg_stat_statements", "autovacuum=off")
-	f := openFixture(t, server.URL, pgwork.Options{}).migrated()
+	return meteredFixture(t, newMeteredServer(t))
+}
+
+func newMeteredServer(t *testing.T) *pgtest.Server {
+	t.Helper()
+	return pgtest.Cluster(t, "shared_preload_libraries=pg_stat_statements", "autovacuum=off")
+}
+
+// meteredFixture returns a queue in a new database. One at a time can be measured on a server.
+func meteredFixture(t *testing.T, server *pgtest.Server) *fixture {
+	t.Helper()
+	dbURL, _, err := server.CreateDatabase(t.Context())
+	require.NoError(t, err)
+	f := openFixture(t, dbURL, pgwork.Options{}).migrated()
 	f.exec(`create extension pg_stat_statements`)
 	return f
 }
