@@ -110,19 +110,15 @@ var surroundings = map[string]surrounding{
 	}},
 }
 
-// periodic are the calls that a timer paces, whatever the number of operations.
-var periodic = map[string]bool{"sweep_expired": true, "renew": true, "canceled_among": true, "rescue": true}
-
 func requireNoGrowth(t *testing.T, small, large map[string]meterReading) {
 	t.Helper()
-	for _, function := range []string{"enqueue", "look_for_work", "claim_jobs", "settle_jobs", "promote", "cancel_job", "get_jobs"} {
-		require.Contains(t, large, function)
-	}
-	for function, after := range large {
-		if before, found := small[function]; found && !periodic[function] {
-			t.Logf("%s: %+v, then %+v", function, before, after)
-			assert.Less(t, after.Buffers/after.Calls, 2*before.Buffers/before.Calls+30, "buffers for each %s", function)
-		}
+	// The others are paced by timers, whatever the number of operations.
+	for _, function := range []string{
+		"enqueue", "enqueue_one", "look_for_work", "claim_jobs", "settle_jobs", "promote", "advance_and_tell", "store_steps", "cancel_job", "get_jobs",
+	} {
+		before, after := small[function], large[function]
+		require.Positive(t, min(before.Calls, after.Calls), function)
+		assert.Less(t, after.Buffers/after.Calls, 2*before.Buffers/before.Calls+30, "buffers for each %s", function)
 	}
 	for _, function := range []string{"look_for_work", "claim_jobs", "settle_jobs"} {
 		assert.Less(t, large[function].Calls, 3*small[function].Calls, "calls of %s", function)
