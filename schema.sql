@@ -38,7 +38,7 @@
 -- LOCK ORDER. Whoever waits for locks takes them in this order:
 --   1. job_key, by key and task    2. job, by id    3. limits, in lock_limits    4. lease, by id
 -- Going against it takes SKIP LOCKED or a lock_timeout. An edge changes only under its child's lock.
--- The one exception is complete, which runs in the application's transaction: it locks its own job,
+-- The one exception is complete_job, which runs in the application's transaction: it locks its own job,
 -- and then the keys of the jobs that follow it.
 --
 -- RULES

@@ -34,14 +34,22 @@ $$;
 call pin_plans('canceled_among');
 
 -- Runs in the handler's transaction. The timeout keeps a frozen client from holding the job for ever.
-create or replace function complete(
-  job_id bigint, lease_id bigint, job_result json, idle_ms integer, then_tasks text[], then_payloads json[], then_options jsonb[])
+--
+-- It first looks where the claim left the row. Under SERIALIZABLE, reading the index would conflict
+-- with every transaction that enqueues meanwhile.
+create or replace function complete_job(
+  job_id bigint, lease_id bigint, address tid, job_result json, idle_ms integer,
+  then_tasks text[], then_payloads json[], then_options jsonb[])
 returns boolean language plpgsql security definer set search_path from current as $$
 declare
   idle interval := current_setting('idle_in_transaction_session_timeout');
 begin
   update job j set verdict = 'succeeded', result = job_result
-  where j.id = job_id and j.lease = lease_id and j.verdict is null;
+  where j.ctid = address and j.id + 0 = job_id and j.lease = lease_id and j.verdict is null;
+  if not found then
+    update job j set verdict = 'succeeded', result = job_result
+    where j.id = job_id and j.lease = lease_id and j.verdict is null;
+  end if;
   if not found then
     return false;
   end if;
@@ -53,7 +61,7 @@ begin
   end if;
   return true;
 end $$;
-call pin_plans('complete');
+call pin_plans('complete_job');
 
 -- Which of a lease's jobs have steps, or null if the lease is gone.
 create or replace function jobs_with_steps(lease_id bigint)

@@ -96,8 +96,10 @@ func (c *Client) Complete(ctx context.Context, db DB, job *engine.Job, r engine.
 		}
 	}
 	tasks, payloads, options := jobColumns(r.Then)
-	statement, values := selectFrom("*", "complete", []arg{
-		{"job_id", job.ID}, {"lease_id", job.Lease}, {"job_result::text::json", nullIfZero(r.Result)},
+	row := address(job) // it goes as text, which every driver can send
+	statement, values := selectFrom("*", "complete_job", []arg{
+		{"job_id", job.ID}, {"lease_id", job.Lease}, {"address::text::tid", fmt.Sprintf("(%d,%d)", row.BlockNumber, row.OffsetNumber)},
+		{"job_result::text::json", nullIfZero(r.Result)},
 		{"idle_ms", min(idle, 24*time.Hour).Milliseconds()}, {"then_tasks", tasks}, {"then_payloads", payloads}, {"then_options", options},
 	})
 	if earlierID != nil {

@@ -22,7 +22,7 @@ type Mutant struct {
 var Mutants = []Mutant{
 	{"rescue-drops-jobs", "finished", 20, "rescue", `'crashed'::text`, `'succeeded'::text`},
 	{"crash-spends-attempt", "attempts", 20, "release_jobs", `in \('succeeded', 'failed',`, `in ('crashed', 'succeeded', 'failed',`},
-	{"complete-unfenced", "complete", 0, "complete", `return false;`, `return true;`},
+	{"complete-unfenced", "complete", 0, "complete_job", `return false;`, `return true;`},
 	{"rescue-too-early", "exclusive", 0, "rescue", `l.expires_at < expired_before`, `l.claimed_at < expired_before - interval '0.3 s'`},
 	{"delay-ignored", "due", 0, "requested_run_at", `interval '1 second'`, `interval '0.2 second'`},
 	{"lane-never-busy", "lane-overlap", 0, "move_lanes", `j.lane_place is not null`, `j.lane_place > 0`},
@@ -39,7 +39,7 @@ var Mutants = []Mutant{
 	{"first-parent-frees", "parents", 0, "free_children", `not exists \(select from edge e where e.child = j.id offset 0\)`, `true`},
 	{"steps-not-read", "steps", 0, "read_steps", `s.job_id = of_job`, `false`},
 	{"tick-fired-twice", "ticks", 20, "fire_schedules", ` and l.revision = u.revision`, ``},
-	{"then-enqueued-twice", "phantom", 0, "complete", `if cardinality\(then_tasks\) > 0 then`,
+	{"then-enqueued-twice", "phantom", 0, "complete_job", `if cardinality\(then_tasks\) > 0 then`,
 		`if cardinality(then_tasks) > 0 then perform enqueue(then_tasks, then_payloads, then_options);`},
 	{"locked-head-forgotten", "stranded", 20, "advance", `lanes => \w+.again`, `lanes => null`},
 	{"locked-key-forgotten", "leftovers", 0, "drop_keys", `keys => later.keys, key_tasks => later.tasks`, `keys => null`},
