@@ -216,10 +216,14 @@ begin
   end if;
   woken := woken_task();
 
+  -- A failover may have lost earlier outcomes, and a lease that still has jobs must stay for rescue.
+  -- One that is too young to have seen a failover is spared that lookup of each job.
   if cardinality(closing) > 0 then
     delete from lease l where l.id = any (array(
       select c.id from lease c
       where c.id = any (closing) and (c.id in (select leases[n] from unnest(pending) n)) is not true
+        and (c.claimed_at between now - interval '250 milliseconds' and now
+             or not exists (select from job j where j.id = any (c.job_ids) and j.lease = c.id offset 0))
       order by c.id for update));
   end if;
 end $$;

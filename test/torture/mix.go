@@ -99,7 +99,7 @@ func (g generator) canaries() (jobs []history.Job) {
 	return jobs
 }
 
-// crowd returns about n brief jobs, in bursts that share a group, a lane, a key or several of those.
+// crowd returns about n jobs, most of them brief, in bursts that share a group, a lane, a key or several of those.
 func (g generator) crowd(n int) (jobs []history.Job) {
 	for len(jobs) < n {
 		if g.oneIn(2) {
@@ -121,6 +121,8 @@ func (g generator) crowd(n int) (jobs []history.Job) {
 				j.Fails = 1
 			} else if g.oneIn(20) {
 				j.SnoozeUntil = history.Now().Add(g.upTo(2 * time.Second))
+			} else if j.Lane == "" && g.oneIn(20) { // outlasts the others of its claim, and perhaps the primary
+				j.Work = g.upTo(2 * lease)
 			}
 			jobs = append(jobs, j)
 		}

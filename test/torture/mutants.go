@@ -35,6 +35,7 @@ var Mutants = []Mutant{
 	{"turn-lost", "progress", 0, "add_turns", `t.task is not null`, `t.task is not null and hashtext(t.group_name) % 5 <> 0`},
 	{"rule-change-wakes-nobody", "finished", 0, "apply_limit_changes", `perform resume_turns\(groups\);`, ``},
 	{"renewal-unfenced", "fenced", 14, "renew_leases", `known :=`, `renewed := lease_ids; lost := null; known :=`},
+	{"lease-closed-on-trust", "stranded", 14, "settle_jobs", `c.claimed_at between`, `true or c.claimed_at between`},
 	{"rate-window-short", "rate", 0, "rate_window", `per \+ least`, `per * 0.5 - least`},
 	{"first-parent-frees", "parents", 0, "free_children", `not exists \(select from edge e where e.child = j.id offset 0\)`, `true`},
 	{"steps-not-read", "steps", 0, "read_steps", `s.job_id = of_job`, `false`},
