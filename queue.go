@@ -156,8 +156,16 @@ func (q *Queue) Get(ctx context.Context, id int64) (*JobInfo, error) {
 }
 
 func (q *Queue) getMany(ctx context.Context, ids []int64) ([]*JobInfo, error) {
-	rows, _ := q.pool.Query(ctx, q.client.SQL(`select `+store.InfoColumns+` from pgwork.get_jobs($1) j`), ids)
-	infos, err := pgx.CollectRows(rows, pgx.RowToAddrOfStructByName[JobInfo])
+	var (
+		batch pgx.Batch // runs as one transaction
+		infos []*JobInfo
+	)
+	batch.Queue(store.ISODates)
+	batch.Queue(q.client.SQL(`select `+store.InfoColumns+` from pgwork.get_jobs($1) j`), ids).Query(func(rows pgx.Rows) (err error) {
+		infos, err = pgx.CollectRows(rows, pgx.RowToAddrOfStructByName[JobInfo])
+		return err
+	})
+	err := q.pool.SendBatch(ctx, &batch).Close()
 	return infos, q.client.Explain(err)
 }
 

@@ -30,6 +30,9 @@ func statement(name string) string {
 const pinPlans = `set local plan_cache_mode = force_custom_plan; set local jit = off; set local enable_seqscan = off;
 	set local enable_bitmapscan = off; set local max_parallel_workers_per_gather = 0`
 
+// In some of pgx's modes values travel as text, which it reads only in these formats.
+const pinFormats = `set local datestyle = iso; set local intervalstyle = postgres; set local extra_float_digits = 1`
+
 // session is a transaction on the queue's schema.
 type session struct {
 	tx     pgx.Tx
@@ -49,8 +52,8 @@ func write[V any](ctx context.Context, c *Client, fn func(session) (V, error)) (
 }
 
 func transact[V any](ctx context.Context, c *Client, mode string, fn func(session) (V, error)) (V, error) {
-	begin := fmt.Sprintf("begin isolation level %s; set local search_path = %s, pg_temp; %s",
-		mode, pgx.Identifier{string(c.schema)}.Sanitize(), pinPlans)
+	begin := fmt.Sprintf("begin isolation level %s; set local search_path = %s, pg_temp; %s; %s",
+		mode, pgx.Identifier{string(c.schema)}.Sanitize(), pinPlans, pinFormats)
 	var v, none V
 	err := pgx.BeginTxFunc(ctx, c.q.Pool(), pgx.TxOptions{BeginQuery: begin}, func(tx pgx.Tx) (err error) {
 		v, err = fn(session{tx, c.schema})

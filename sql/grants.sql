@@ -11,8 +11,10 @@ begin
   loop
     execute format('revoke all on function %s from public', entry);
   end loop;
-  -- Whoever reads the jobs view calls this one, and default privileges may have kept it from them.
-  if not has_function_privilege('public', 'public_state'::regproc, 'execute') then
-    grant execute on function public_state to public;
-  end if;
+  -- Whoever reads jobs calls these, and default privileges may have kept them back.
+  foreach entry in array array['public_state', 'from_any_client']::regproc[]::oid[] loop
+    if not has_function_privilege('public', entry, 'execute') then
+      execute format('grant execute on function %s to public', entry);
+    end if;
+  end loop;
 end $$;

@@ -8,6 +8,26 @@ return case when verdict is not null then verdict
             when state = 'scheduled' and due_at <= statement_timestamp() then 'ready'
             else state::text end;
 
+-- Makes a text reach the client as UTF-8. pgx takes the server's default for its connection's encoding, and sends
+-- and expects UTF-8 all the same. If that default is another, what Go wrote comes back as it went, and is
+-- left alone. What any other client wrote is no valid UTF-8 on its way out, and is converted.
+create or replace function from_any_client(value text) returns text language plpgsql stable strict as $$
+declare
+  client name := pg_catalog.pg_client_encoding();
+begin
+  if client in ('UTF8', 'SQL_ASCII') then
+    return value;
+  end if;
+  begin
+    perform pg_catalog.convert(pg_catalog.convert_to(value, client), 'UTF8', 'UTF8');
+    return value;
+  exception when character_not_in_repertoire or untranslatable_character then
+    return pg_catalog.convert_from(pg_catalog.convert_to(value, 'UTF8'), client);
+  end;
+exception when character_not_in_repertoire or untranslatable_character then
+  return value; -- this encoding can't carry those bytes
+end $$;
+
 -- Until a worker has declared a task, max_attempts shows the default of Go's Task.MaxAttempts.
 create or replace view jobs as
 select j.id,

@@ -33,7 +33,8 @@ func TestSlowClaimArrivesAndKeepsItsLease(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
 	f.addBulky(10)
-	far, proxy := f.proxied()
+	proxy := pgtest.NewProxy(t, f.url)
+	far := openFixture(t, proxy.URL, pgwork.Options{}, withSetting("statement_timeout", "2s"))
 	proxy.Limit(4_000_000)
 	f.start(shortLease, succeeding(plainTask)) // would rescue them
 	handler, ran := recording(bulkyTask)

@@ -52,7 +52,7 @@ func (w *Worker) Claim(ctx context.Context, c planner.Claim) ([]engine.Yield, er
 		numbers[pick.Stream] = i
 	}
 	var row claimRow
-	names, fields := row.columns()
+	names, fields := row.columns(w.encoding)
 	tx := w.begin()
 	tx.call(names, "claim_jobs", pickArgs(c.Picks, "quotas",
 		arg{"turn_ats", column(c.Picks, func(p planner.Pick) time.Time { return p.TurnAt })},
@@ -99,11 +99,11 @@ type claimRow struct {
 	spare []engine.Job // jobs are allocated many at a time
 }
 
-func (r *claimRow) columns() (names string, fields []any) {
+func (r *claimRow) columns(e encoding) (names string, fields []any) {
 	return columnsOf([]arg{
 		{"task", &r.task}, {"priority", &r.priority}, {"group_name", &r.group}, {"lease", &r.lease}, {"id", &r.id},
-		{"address", &r.address}, {"due_at", &r.dueAt}, {"run_at", &r.runAt}, {"created_at", &r.createdAt}, {"payload", &r.payload},
-		{"lane", &r.lane}, {"attempts", &r.attempts}, {"crash_record", &r.crashRecord}, {"details", &r.details},
+		{"address", &r.address}, {"due_at", &r.dueAt}, {"run_at", &r.runAt}, {"created_at", &r.createdAt}, {e.column("payload"), &r.payload},
+		{e.column("lane"), &r.lane}, {"attempts", &r.attempts}, {"crash_record", &r.crashRecord}, {e.column("details"), &r.details},
 	})
 }
 

@@ -13,13 +13,18 @@ import (
 )
 
 // SummaryColumns selects, from the jobs view as j, the small fields of a pgwork.JobInfo under their names.
-const SummaryColumns = `j.id, j.task, j.state, j.attempt, j.max_attempts, j.priority, j.run_at, j.meta, j.created_at,
-	coalesce(j.last_error, '') as last_error, coalesce(j.lane, '') as lane, coalesce(j.group_name, '') as "group",
+const SummaryColumns = `j.id, j.task, j.state, j.attempt, j.max_attempts, j.priority, j.run_at, j.created_at,
+	pgwork.from_any_client(j.meta::text)::json as meta, coalesce(pgwork.from_any_client(j.last_error), '') as last_error,
+	coalesce(j.lane, '') as lane, coalesce(j.group_name, '') as "group",
 	coalesce(j.key, '') as key, coalesce(j.tick, '0001-01-01Z') as tick, coalesce(j.finished_at, '0001-01-01Z') as finished_at,
 	coalesce(j.parents, 0) as parents, coalesce(j.parents_dead, 0) as parents_dead, coalesce(j.parents_canceled, 0) as parents_canceled`
 
 // InfoColumns selects all of the fields.
-const InfoColumns = SummaryColumns + `, j.payload::text as raw_payload, j.result::text as result, j.errors`
+const InfoColumns = SummaryColumns + `, pgwork.from_any_client(j.payload::text) as raw_payload,
+	pgwork.from_any_client(j.result::text) as result, pgwork.from_any_client(j.errors::text)::json as errors`
+
+// ISODates lets pgx read times that travel as text, until the end of the transaction.
+const ISODates = `select pg_catalog.set_config('datestyle', 'ISO', true)`
 
 // fromMicroseconds makes an interval of a number, since database/sql can't send one.
 const fromMicroseconds = "::bigint * interval '1 microsecond'"

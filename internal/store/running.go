@@ -58,7 +58,7 @@ func (w *Worker) StoreSteps(ctx context.Context, steps []engine.Step) ([]bool, e
 		{"ids", column(steps, func(s engine.Step) int64 { return s.Job.ID })},
 		{"leases", column(steps, func(s engine.Step) int64 { return s.Job.Lease })},
 		{"names", column(steps, func(s engine.Step) string { return s.Name })},
-		{"results::text[]::json[]", column(steps, func(s engine.Step) string { return s.Result })},
+		{"results::text[]::json[]", column(steps, func(s engine.Step) string { return w.encoding.escape(s.Result) })},
 	})
 	stored := make([]bool, len(steps))
 	for _, n := range numbers {

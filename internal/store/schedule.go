@@ -38,9 +38,10 @@ func (s NewSchedule) args(after time.Time) []arg {
 
 // SetSchedule stores a schedule that any worker fires.
 func (c *Client) SetSchedule(ctx context.Context, db DB, s NewSchedule) error {
-	now, err := scalar[time.Time](ctx, c, db, `select pg_catalog.clock_timestamp()`)
+	// A number reads the same under every datestyle.
+	now, err := scalar[int64](ctx, c, db, `select (extract(epoch from pg_catalog.clock_timestamp()) * 1e6)::bigint`)
 	if err == nil {
-		_, err = call[bool](ctx, c, db, "true", "set_schedule", append(s.args(now), arg{"declared", false}))
+		_, err = call[bool](ctx, c, db, "true", "set_schedule", append(s.args(time.UnixMicro(now)), arg{"declared", false}))
 	}
 	return err
 }
@@ -60,7 +61,6 @@ func (w *Worker) DueSchedules(ctx context.Context, floor time.Time, page, maxByt
 		{"payload::text", &s.Job.Payload}, {"coalesce(options::text, '')", &s.Job.Options}, {"stamp", &s.Stamp}, {"now", &now},
 	})
 	tx := w.begin()
-	tx.queue(noStatementTimeout)
 	tx.call(names, "due_schedules", []arg{
 		{"own_schedules", w.scheduleNames}, {"floor", floor}, {"page", page}, {"max_bytes", maxBytes},
 	}).Query(func(rows pgx.Rows) error {
@@ -96,7 +96,6 @@ func (w *Worker) Fire(ctx context.Context, firings []Firing) (moved int, err err
 	}
 	tasks, payloads, options := jobColumns(jobs)
 	tx := w.begin()
-	tx.queue(noStatementTimeout)
 	tx.call("*", "fire_schedules", []arg{
 		{"names", column(firings, func(f Firing) string { return f.Name })},
 		{"revisions", column(firings, func(f Firing) int64 { return f.Revision })},
@@ -120,6 +119,6 @@ func (w *Worker) Postpone(ctx context.Context, misfires []Misfire) (int, error) 
 	return result[int](ctx, w, "postpone_schedules", []arg{
 		{"names", column(misfires, func(m Misfire) string { return m.Name })},
 		{"revisions", column(misfires, func(m Misfire) int64 { return m.Revision })},
-		{"errors", column(misfires, func(m Misfire) string { return m.Error })},
+		{"errors", column(misfires, func(m Misfire) string { return w.encoding.escape(m.Error) })},
 	})
 }

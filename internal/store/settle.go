@@ -40,9 +40,6 @@ func (w *Worker) Settle(ctx context.Context, jobs []*engine.Job, closing []int64
 	taskNames, groupNames := namesOf(jobs)
 	var pending, failed, dead []int
 	tx := w.begin()
-	if len(described) > 0 { // a job's Then may be large, and outcomes that always time out would never be stored
-		tx.queue(`set local statement_timeout = 0`)
-	}
 	if len(await) > 0 {
 		tx.call("true", "await_keys", keyArgs(await))
 	}
@@ -53,10 +50,10 @@ func (w *Worker) Settle(ctx context.Context, jobs []*engine.Job, closing []int64
 		{"delays", column(described, delay)},
 		{"keeps", column(described, func(j *engine.Job) time.Duration { return w.tasks[j.Task].Keep })},
 		{"attempt_limits", column(described, func(j *engine.Job) int { return w.tasks[j.Task].MaxAttempts })},
-		{"messages", column(described, func(j *engine.Job) *string { return nullIfZero(report(j).Error) })},
-		{"results::text[]::json[]", column(described, func(j *engine.Job) *string { return nullIfZero(report(j).Result) })},
+		{"messages", column(described, func(j *engine.Job) *string { return nullIfZero(w.encoding.escape(report(j).Error)) })},
+		{"results::text[]::json[]", column(described, func(j *engine.Job) *string { return nullIfZero(w.encoding.escape(report(j).Result)) })},
 		{"addresses", column(plain, address)},
-		{"then_owners", owners}, {"then_tasks", tasks}, {"then_payloads", payloads}, {"then_options", options},
+		{"then_owners", owners}, {"then_tasks", tasks}, {"then_payloads", column(payloads, w.encoding.escape)}, {"then_options", options},
 		{"closing", closing}, {"task_names", taskNames}, {"group_names", groupNames},
 	}).QueryRow(into(&pending, &failed, &dead, &s.Woken, &s.Marked))
 	if err := tx.commit(ctx); err != nil {

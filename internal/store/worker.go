@@ -40,6 +40,7 @@ type Worker struct {
 	directPool    *sharedPool
 	directRefused atomic.Bool
 	id            string
+	encoding      encoding // set by Register
 	taskNames     []string
 	scheduleNames []string
 	tasks         map[string]Task
@@ -79,6 +80,7 @@ func (w *Worker) Register(ctx context.Context) error {
 	var now time.Time
 	tx := w.begin()
 	w.queueHeartbeat(tx, nil)
+	w.queueEncoding(tx)
 	tx.call("pg_catalog.clock_timestamp()", "declare_tasks", w.taskArgs()).QueryRow(into(&now))
 	err := tx.commit(ctx)
 	if loginRefused(err) {
