@@ -96,10 +96,10 @@ func TestRoleWithTwoConnectionsRescuesAndWorks(t *testing.T) {
 	f.exec(`alter role ` + role + ` connection limit 2`)
 	limited := openFixture(t, dbURL, pgwork.Options{})
 	orphan := f.addOrphan(auditTask.With(0))
-	f.addAll(numbered(plainTask, 20)...)
 	limited.start(steadyLease, succeeding(auditTask), plainTask.Handler(func(context.Context, *pgwork.Job[int]) error {
 		return pgwork.Snooze(time.Millisecond) // keeps claims and outcomes side by side
-	}))
+	})).listening()
+	f.addAll(numbered(plainTask, 20)...)
 	f.awaitState(orphan, pgwork.StateSucceeded)
 	assert.NotContains(t, limited.logs.String(), "database call failed")
 }
