@@ -45,6 +45,7 @@
 --   * A worker never waits for an application: it skips a locked row and comes back.
 --   * A producer waits only for its own keys. It also locks the waiting job that a key replaces, if
 --     that is free. Lanes and parents it notes in a marker, for a worker to check after the commit.
+--     Only for a parent that it can't see does it wait a moment; see check_parents.
 --   * A queue swings between empty and huge, so its statistics are always wrong. Queries leave the
 --     planner one sensible plan, and pin_plans rules out the rest:
 --       - joins are lateral, and "offset 0" keeps a subquery from being merged into its parent,

@@ -15,7 +15,11 @@ import (
 func TestPublicFunctionsTakeAnyCollation(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
-	f.exec(`create collation anycase (provider = icu, locale = 'und-u-ks-level2', deterministic = false)`)
+	f.exec(`do $$ begin
+		create collation anycase (provider = icu, locale = 'und-u-ks-level2', deterministic = false);
+	exception when feature_not_supported then -- a build without ICU
+		create collation anycase from "POSIX";
+	end $$`)
 	for i, collations := range [][2]string{{`"POSIX"`, `"POSIX"`}, {`"C"`, `"POSIX"`}, {`anycase`, `anycase`}, {`"default"`, `anycase`}} {
 		f.exec(fmt.Sprintf(`create table t%d as select 'a'::text collate %s as task, 'k'::text collate %[3]s as key,
 			'K'::text collate %[3]s as upper, 'replace'::text collate %[3]s as mode`, i, collations[0], collations[1]))
