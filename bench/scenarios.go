@@ -135,6 +135,9 @@ var scenarios = []scenario{
 	{name: "tenants", measure: drain, before: limitTenants(5), setup: setup{Concurrency: 1000},
 		backlog: []batch{{Count: 300_000, Group: "tenant:", Groups: 10_000}},
 		rows:    []row{{title: "10,000 tenants that may each run 5 at once", metric: worked, ratio: 0.5, own: figureKey{"drain-1000", worked}}}},
+	{name: "tenants-roomy", measure: drain, before: limitTenants(100), setup: setup{Concurrency: 1000},
+		backlog: []batch{{Count: 300_000, Group: "tenant:", Groups: 10_000}},
+		rows:    []row{{title: "10,000 tenants under a limit that never binds", metric: worked, ratio: 0.5, own: figureKey{"drain-1000", worked}}}},
 	{name: "rate-limit", measure: drain, before: limitRate, backlog: []batch{{Count: limitedJobs, Stamp: true}}, rows: []row{
 		{title: "share used of a limit of 1,000 a second", metric: rateUsed, bound: 95},
 		{title: "most starts in any 950 ms, as a share of it", metric: ratePeak, bound: 100},

@@ -122,6 +122,11 @@ func (p *Plan) Record(results []Result, now, dbNow time.Time) {
 		}
 	}
 	planner.onlyLimited = unlimited == 0 && len(results) > 0
+	if planner.onlyLimited && served > 0 {
+		if planner.share = jobs / served; jobs == p.Room { // no limit cut the claim short
+			planner.share = min(planner.share+planner.share/4+1, limitedShare)
+		}
+	}
 	planner.passingOver = held >= min(len(results), 4) && held > served
 }
 

@@ -56,6 +56,18 @@ func (p *Planner) usable(want Demand) Demand {
 	return want
 }
 
+// limitedShare is how many quick jobs a limited group gets in a turn, if its limit allows. A turn costs
+// as much as a dozen jobs, and limited jobs are not claimed ahead to make up for that.
+const limitedShare = 32
+
+// turnsFor is how many groups or priorities are to share a claim.
+func (p *Planner) turnsFor(want Demand) int {
+	if quick := want.Slots > want.Room; quick && p.onlyLimited {
+		return min((want.Room+p.share-1)/p.share, maxTurns)
+	}
+	return min(p.usable(want).Slots, maxTurns)
+}
+
 // HasWork reports whether another survey and claim are likely to yield anything.
 func (p *Planner) HasWork(want Demand, now time.Time) bool {
 	for _, t := range p.tasks {
@@ -69,10 +81,10 @@ func (p *Planner) HasWork(want Demand, now time.Time) bool {
 // Plan chooses the streams that are next in line. It returns nil if there are none.
 func (p *Planner) Plan(want Demand, now time.Time) *Plan {
 	plan := &Plan{Demand: p.usable(want), planner: p}
-	turns := 0
+	turns, wanted := 0, p.turnsFor(want)
 	for _, t := range p.turns {
 		list := &plan.candidates
-		if turns >= min(plan.Slots, maxTurns) || p.passingOver && turns > 0 && !t.first {
+		if turns >= wanted || p.passingOver && turns > 0 && !t.first {
 			if list = &plan.checked; !p.passingOver {
 				break
 			}
@@ -90,7 +102,7 @@ func (p *Planner) Plan(want Demand, now time.Time) *Plan {
 	if len(plan.candidates) == 0 {
 		return nil
 	}
-	if n := len(plan.candidates); n == 1 || n == turns && n >= min(plan.Slots, evenShareTurns) && len(plan.levels()) == 1 {
+	if n := len(plan.candidates); n == 1 || n == turns && n >= min(wanted, evenShareTurns) && len(plan.levels()) == 1 {
 		plan.shareEvenly()
 	}
 	return plan

@@ -59,6 +59,9 @@ type Planner struct {
 	incomplete bool
 	// onlyLimited says that limits governed all of the last claim, so claiming ahead would yield nothing.
 	onlyLimited bool
+	// share is how many jobs each group could take in the last such claim, up to limitedShare.
+	share    int
+	mostRoom int // that the worker has had
 	// passingOver says that most groups in the last claim turned out to be held, as after a bulk
 	// enqueue for such groups. Claims then put off many at a time, and serve the newest turns meanwhile.
 	passingOver bool
@@ -79,7 +82,7 @@ type task struct {
 // New returns a planner for the tasks whose batch sizes are given. It asks again for a task that a
 // limit has refused after longestWait at most, since a limit may change without notice.
 func New(batchSizes map[string]int, longestWait time.Duration) *Planner {
-	p := &Planner{tasks: map[string]*task{}, names: slices.Sorted(maps.Keys(batchSizes)), longestWait: longestWait, maxJobs: MaxJobs}
+	p := &Planner{tasks: map[string]*task{}, names: slices.Sorted(maps.Keys(batchSizes)), longestWait: longestWait, maxJobs: MaxJobs, share: 1}
 	for name, size := range batchSizes {
 		p.tasks[name] = &task{batchSize: size, levels: map[int64]*level{}}
 	}

@@ -105,7 +105,12 @@ type Scope struct {
 
 // Survey says what to look at.
 func (p *Planner) Survey(scope Scope, want Demand, now, dbNow time.Time) Survey {
-	s := Survey{MaxTurns: min(max(p.usable(want).Slots, 4), maxTurns), NewestToo: p.passingOver}
+	p.mostRoom = max(p.mostRoom, want.Room)
+	soon := want
+	if want.Slots > want.Room { // quick jobs will have ended by the time of the claim
+		soon = Demand{Slots: max(want.Slots, p.mostRoom+1), Room: p.mostRoom}
+	}
+	s := Survey{MaxTurns: max(p.turnsFor(soon), 4), NewestToo: p.passingOver}
 	if p.passingOver {
 		s.MaxTurns = maxTurns
 	}
