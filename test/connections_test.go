@@ -104,6 +104,18 @@ func TestRoleWithTwoConnectionsRescuesAndWorks(t *testing.T) {
 	assert.NotContains(t, limited.logs.String(), "database call failed")
 }
 
+func TestListenerGivesWayWhenOnlyOneConnectionIsLeft(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	role, dbURL := f.newWorkerRole()
+	handler, ran := recording(plainTask)
+	openFixture(t, dbURL, pgwork.Options{}).start(pgwork.WorkOptions{}, handler).listening()
+	f.exec(`alter role ` + role + ` connection limit 1`)
+	f.exec(`select pg_terminate_backend(pid, 30000) from pg_stat_activity where usename = $1 and query !~ 'listen|ping'`, role)
+	f.add(plainTask.With(0))
+	receive(t, ran)
+}
+
 func TestCallThatKeepsFailingDoesNotStopRescue(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)

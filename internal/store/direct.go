@@ -53,18 +53,15 @@ func (w *Worker) Direct() *Direct {
 	p := w.directPool
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	var dialAt time.Time
 	if p.direct != nil {
 		select {
 		case <-p.direct.lost:
-			dialAt = p.direct.dialAt.Add(redialPause)
 		default:
 			return p.direct
 		}
 	}
-	if now := time.Now(); dialAt.Before(now) {
-		dialAt = now
-	}
+	dialAt := time.Now().Add(max(time.Until(p.nextDial), 0))
+	p.nextDial = dialAt.Add(redialPause)
 	ctx, stop := context.WithCancel(context.Background())
 	d := &Direct{
 		dialAt: dialAt, requests: make(chan request), stop: stop, lost: make(chan struct{}), closed: make(chan struct{}),
@@ -76,7 +73,9 @@ func (w *Worker) Direct() *Direct {
 		defer d.conn.pool.Close()
 		defer close(d.lost)
 		defer stop()
-		d.err = d.serve(ctx)
+		if d.err = d.serve(ctx); overOwnLimit(d.err) {
+			p.makeRoom()
+		}
 	}()
 	return d
 }

@@ -17,6 +17,8 @@ const (
 	maxSharedConns = 10
 	// fullServerPause is how long a connection stays out of use after the server had no room for it.
 	fullServerPause = 5 * time.Second
+	// directYield is how long the direct connection stays closed to make room for calls.
+	directYield = time.Second
 )
 
 // sharedPool holds the connections of all the workers that have one application pool's settings.
@@ -30,8 +32,9 @@ type sharedPool struct {
 	all  []*connection
 	free []*connection // the last is taken first, so that the others stand idle and close
 	// resting counts the tokens that are held back because the server is full.
-	resting int
-	direct  *Direct
+	resting  int
+	direct   *Direct
+	nextDial time.Time // of a direct connection
 }
 
 var sharedPools = struct {
@@ -121,9 +124,35 @@ func (p *sharedPool) put(c *connection, err error) (rests bool) {
 		p.free = slices.Insert(p.free, 0, c)
 	}
 	if !HasCode(err, codeTooManyConnections) || p.resting == len(p.all)-1 {
+		if overOwnLimit(err) && p.direct != nil { // it may hold the only connection that is to be had
+			p.direct.stop()
+			p.nextDial = time.Now().Add(directYield)
+		}
 		p.vacancy <- struct{}{}
 		return false
 	}
+	p.rest()
+	return true
+}
+
+// makeRoom closes an idle connection for the direct one's sake, unless it is the only one that is open.
+func (p *sharedPool) makeRoom() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	inUse, idle := len(p.all)-len(p.free), slices.IndexFunc(p.free, (*connection).isOpen)
+	if idle < 0 || inUse == 0 && idle == len(p.free)-1 || p.resting == len(p.all)-1 {
+		return
+	}
+	select {
+	case <-p.vacancy:
+		p.free[idle].pool.Reset()
+		p.rest()
+	default:
+	}
+}
+
+// rest holds a token back for a while. It needs mu.
+func (p *sharedPool) rest() {
 	p.resting++
 	time.AfterFunc(fullServerPause, func() {
 		p.mu.Lock()
@@ -131,5 +160,4 @@ func (p *sharedPool) put(c *connection, err error) (rests bool) {
 		p.resting--
 		p.vacancy <- struct{}{}
 	})
-	return true
 }

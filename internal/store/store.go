@@ -56,6 +56,12 @@ func Locked(err error) bool { return HasCode(err, codeLockTimeout, codeDeadlock)
 // Refused reports whether the database will never take a statement's arguments.
 func Refused(err error) bool { return HasCode(err, classBadData, classConstraint, codeTooDeep) }
 
+// overOwnLimit reports whether a role's or a database's own limit refused a connection, and not the server's.
+func overOwnLimit(err error) bool {
+	pgErr, ok := errors.AsType[*pgconn.PgError](err)
+	return ok && pgErr.Code == codeTooManyConnections && (pgErr.Routine == "InitializeSessionUserId" || pgErr.Routine == "CheckMyDatabase")
+}
+
 // loginRefused reports whether the server knows no such role, password or database. PgBouncer has one
 // code for all of its errors, passing ones too, so only its words tell.
 func loginRefused(err error) bool {
