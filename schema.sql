@@ -26,7 +26,7 @@
 --   waiting (those three) ready, scheduled, blocked   its key replaces it            replace_jobs
 --   scheduled             ready; in a lane, blocked   it falls due                   promote
 --   blocked               ready, scheduled            its last edge is gone          free_children
---   blocked               ready                       it is first in its lane        move_lanes
+--   blocked               ready                       it is first in its lane        give_lanes
 --   ready                 claimed                     a worker takes it              claim_jobs
 --   claimed               succeeded, dead, canceled   job_ending says that it ends   release_jobs
 --   claimed               ready, scheduled            it is to run again             release_jobs
@@ -103,7 +103,7 @@ create table job (
   removed          boolean, -- by remove_job while claimed: it gets no further run
   run_at           timestamptz, -- null for created_at
   lane             text collate "C",
-  lane_place       bigint, -- set while queued in its lane; 0 for the job whose turn it is
+  lane_place       bigint, -- set while queued in its lane; 0 or less for the job whose turn it is
   key              text collate "C",
   replaced_by      bigint, -- the successor that took over; see supersede
   max_attempts     integer,
@@ -201,6 +201,16 @@ create table charge (
   primary key (scope, name, charged_at)
 );
 create index charge_expiry on charge (expires_at);
+
+-- Where to resume reading a lane under an old snapshot. See lanes.sql.
+create table lane_cursor (
+  changed_at   timestamptz,
+  heads_until  bigint not null, -- a live head has this place or a lower one
+  waiting_from bigint not null, -- no waiting job has a lower place, or ever will
+  issued_place bigint not null,
+  lane         text collate "C",
+  primary key (lane, changed_at)
+);
 
 -- A group's place in line, for one of its streams. See turns.sql.
 create table turn (
@@ -307,7 +317,7 @@ create table activity (
 alter table lease alter job_ids set storage external;
 alter table marker alter lanes set storage external, alter parents set storage external,
   alter keys set storage external, alter key_tasks set storage external;
-call vacuum_eagerly('job', 'lease', 'job_key', 'edge', 'marker', 'step', 'charge', 'hold', 'turn', 'usage');
+call vacuum_eagerly('job', 'lease', 'job_key', 'edge', 'marker', 'step', 'charge', 'hold', 'turn', 'usage', 'lane_cursor');
 
 end $$;
 

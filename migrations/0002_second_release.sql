@@ -57,5 +57,13 @@ call add_migration(oldest_client => 1, tables => '{schedule}', changes => $$
     priority   integer not null default 0,
     group_name text not null default ''
   );
-  call vacuum_eagerly('turn', 'usage');
+  create table lane_cursor (
+    changed_at   timestamptz,
+    heads_until  bigint not null,
+    waiting_from bigint not null,
+    issued_place bigint not null,
+    lane         text collate "C",
+    primary key (lane, changed_at)
+  );
+  call vacuum_eagerly('turn', 'usage', 'lane_cursor');
 $$);

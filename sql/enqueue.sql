@@ -4,7 +4,7 @@
 create or replace function waiting_state(run_at timestamptz, lane text, lane_place bigint, now timestamptz)
 returns job_state language sql immutable as $$
   select case when run_at > now then 'scheduled'::job_state
-              when lane is not null and lane_place is distinct from 0 then 'blocked'
+              when lane is not null and (lane_place <= 0) is not true then 'blocked'
               else 'ready' end
 $$;
 
@@ -72,6 +72,9 @@ declare
   several_tasks boolean;
   turns turn[];
 begin
+  if options is not null then
+    perform pg_current_xact_id(); -- before any place in a lane, as move_lane_cursors needs
+  end if;
   select array_agg(nextval('job_id')), bool_or(u.o ? 'key'), bool_or(u.o ? 'parents') into places, keyed, has_parents
   from (select unnest(options), unnest(tasks)) u (o);
   if has_parents then

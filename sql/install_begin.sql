@@ -19,7 +19,7 @@ begin
     installed := schema_version();
   elsif exists (select from pg_proc where pronamespace = schema::regnamespace)
      or exists (select from pg_class where relnamespace = schema::regnamespace and relname ~
-       '^(jobs?|job_.*|lease.*|edge.*|marker|step|limit_rule|charge.*|hold|schedule.*|task|worker|activity|turn.*|usage|limit_change.*|audit)$') then
+       '^(jobs?|job_.*|lease.*|edge.*|marker|step|limit_rule|charge.*|hold|schedule.*|task|worker|activity|turn.*|usage|limit_change.*|audit|lane_cursor.*)$') then
     raise exception 'pgwork: schema % holds functions or tables that the queue would take for its own', schema
       using hint = 'Give the queue a schema of its own.';
   else

@@ -65,7 +65,7 @@ declare
   keys text[];
   key_tasks text[];
   children record;
-  heads record;
+  rejoined text[];
 begin
   if not try_lock('advance') then
     return null;
@@ -85,12 +85,12 @@ begin
 
   if cardinality(parents) > 0 then
     children := free_children(parents);
-    lanes := lanes || children.lanes;
+    rejoined := children.lanes;
+    lanes := lanes || rejoined;
     perform add_markers(false, parents => children.again, delay => retry);
   end if;
   if cardinality(lanes) > 0 then
-    heads := move_lanes(lanes);
-    perform add_markers(false, lanes => heads.again, delay => retry);
+    perform add_markers(false, lanes => give_lanes(lanes, rejoined), delay => retry);
   end if;
   if cardinality(keys) > 0 then
     perform drop_keys(keys, key_tasks);

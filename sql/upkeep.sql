@@ -169,6 +169,7 @@ begin
   )
   select more or count(*) >= page into more
   from (table charges union all table holds union all table wanted union all table workers union all table minutes) gone;
+  more := sweep_lane_cursors(page) or more;
   return run_audits() or more;
 end $$;
 call pin_plans('sweep_expired');

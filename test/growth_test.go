@@ -100,8 +100,7 @@ var surroundings = map[string]surrounding{
 			from generate_series($1::int, $2) n`, from, to)
 	}},
 	"finished jobs under an old snapshot": {2000, func(f *fixture, from, to int) {
-		_, err := f.begin().Exec(f.ctx, `set transaction isolation level repeatable read; select from pgwork.job`)
-		require.NoError(f.t, err)
+		f.openSnapshot()
 		f.addAll(specs(from, to, func(name string) pgwork.Spec {
 			return probeTask.With(0).Group([]string{"free", "limited:1"}[len(name)%2])
 		})...)

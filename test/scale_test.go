@@ -97,8 +97,7 @@ func TestOldSnapshotDoesNotMakeClaimsDearer(t *testing.T) {
 	t.Parallel()
 	f := newMeteredFixture(t)
 	f.exec(`vacuum analyze`)
-	_, err := f.begin().Exec(f.ctx, `set transaction isolation level repeatable read; select from pgwork.job`)
-	require.NoError(t, err)
+	f.openSnapshot()
 	var ran atomic.Int64
 	f.start(neverPolling, plainTask.Handler(func(context.Context, *pgwork.Job[int]) error {
 		ran.Add(1)

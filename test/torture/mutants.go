@@ -25,7 +25,7 @@ var Mutants = []Mutant{
 	{"complete-unfenced", "complete", 0, "complete_job", `return false;`, `return true;`},
 	{"rescue-too-early", "exclusive", 0, "rescue", `l.expires_at < expired_before`, `l.claimed_at < expired_before - interval '0.3 s'`},
 	{"delay-ignored", "due", 0, "requested_run_at", `interval '1 second'`, `interval '0.2 second'`},
-	{"lane-never-busy", "lane-overlap", 0, "move_lanes", `j.lane_place is not null`, `j.lane_place > 0`},
+	{"lane-never-busy", "lane-overlap", 0, "give_lanes", `j.lane_place <= coalesce`, `j.lane_place between 1 and coalesce`},
 	{"retry-loses-place", "lane-order", 0, "release_jobs", `case when not l.ends then j.lane_place end`, `null`},
 	{"successor-never-waits", "key-overlap", 0, "match_keys", `if waits_for is not null`, `if false`},
 	{"unique-forgets", "unique", 0, "match_keys", `holder is not null or until > now`, `holder is not null`},
@@ -42,7 +42,7 @@ var Mutants = []Mutant{
 	{"tick-fired-twice", "ticks", 20, "fire_schedules", ` and l.revision = u.revision`, ``},
 	{"then-enqueued-twice", "phantom", 0, "complete_job", `if cardinality\(then_tasks\) > 0 then`,
 		`if cardinality(then_tasks) > 0 then perform enqueue(then_tasks, then_payloads, then_options);`},
-	{"locked-head-forgotten", "stranded", 20, "advance", `lanes => \w+.again`, `lanes => null`},
+	{"locked-head-forgotten", "stranded", 20, "advance", `give_lanes\(lanes, rejoined\)`, `(give_lanes(lanes, rejoined))[:0]`},
 	{"locked-key-forgotten", "leftovers", 0, "drop_keys", `keys => later.keys, key_tasks => later.tasks`, `keys => null`},
 }
 
