@@ -22,6 +22,6 @@
 // A job whose transaction commits runs at least once, and one whose transaction rolls back never
 // runs. A crash or an outage can make a job run again, so handlers should be idempotent or use
 // [Job.Complete]. A crashed worker's jobs run elsewhere within about one lease and spend no attempt.
-// Workers never wait for your transactions and take nothing from your pool. docs/guarantees.md has
+// Workers work around your transactions and take nothing from your pool. docs/guarantees.md has
 // every promise, and the test that holds it.
 package pgwork

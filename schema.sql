@@ -3,7 +3,7 @@
 -- "psql -f schema.sql" installs it, or upgrades an earlier version, in one transaction. It can be
 -- run again. Migrate and MigrationSQL use the same files, inlined.
 --
--- Public: the jobs view, add_job, add_jobs and remove_job. Everything else is private.
+-- Public: the jobs view, add_job, add_jobs, remove_job and set_notify. Everything else is private.
 --
 -- GLOSSARY
 --   claim      a worker's taking of ready jobs, which are then "claimed" until it releases them
@@ -42,7 +42,8 @@
 -- and then the keys of the jobs that follow it.
 --
 -- RULES
---   * A worker never waits for an application: it skips a locked row and comes back.
+--   * A worker never waits for an application: it skips a locked row and comes back. Only outcomes
+--     that have been set aside wait in line for a key; see await_keys.
 --   * A producer waits only for its own keys. It also locks the waiting job that a key replaces, if
 --     that is free. Lanes and parents it notes in a marker, for a worker to check after the commit.
 --     Only for a parent that it can't see does it wait a moment; see check_parents.
