@@ -68,7 +68,7 @@ declare
   lanes text[];
   parents bigint[];
   bad_parent bigint;
-  first_new bigint;
+  first_new integer;
   several_tasks boolean;
   turns turn[];
 begin
@@ -108,20 +108,20 @@ begin
   end if;
 
   -- One row is enough to wake its task's workers. For several tasks, a marker wakes all.
-  first_new := ids[coalesce(array_position(existing, false), 1)];
+  first_new := coalesce(array_position(existing, false), 1);
+  several_tasks := tasks[first_new] <> any (tasks);
   with added as (
     insert into job as j (id, due_at, run_at, created_at, state, priority, size, rings, task, group_name, payload,
                      lane, lane_place, key, max_attempts, meta, tick, parents, attempts, errors)
     select r.id, greatest(r.run_at, now), case when options is not null then r.run_at end, now,
            case when r.waits then 'blocked' else waiting_state(r.run_at, r.lane, null, now) end,
-           r.priority, octet_length(r.payload::text), r.id = first_new, r.task, r.group_name, r.payload,
+           r.priority, octet_length(r.payload::text), r.id = (select ids[first_new]), r.task, r.group_name, r.payload,
            r.lane, case when r.lane is not null and not r.waits and r.run_at <= now then r.place end,
            r.key, r.max_attempts, r.meta, r.tick, r.parents, r.attempts, r.errors
     from requested_jobs(ids, places, tasks, payloads, options, now) r
-    returning j.task, turn_for(j) as turn
+    returning turn_for(j) as turn
   )
-  select min(c.task) <> max(c.task), array_agg(c.turn) filter (where c.turn is distinct from null)
-  into several_tasks, turns from added c;
+  select array_agg(c.turn) into turns from added c where c.turn is distinct from null;
   if turns is not null then
     perform add_turns(turns);
   end if;

@@ -40,7 +40,8 @@ call pin_plans('canceled_among');
 create or replace function complete_job(
   job_id bigint, lease_id bigint, address tid, job_result json, idle_ms integer,
   then_tasks text[], then_payloads json[], then_options jsonb[])
-returns boolean language plpgsql security definer set search_path from current as $$
+returns boolean language plpgsql security definer set search_path from current
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set jit = off as $$
 declare
   idle interval := current_setting('idle_in_transaction_session_timeout');
 begin
@@ -61,7 +62,6 @@ begin
   end if;
   return true;
 end $$;
-call pin_plans('complete_job');
 
 -- Which of a lease's jobs have steps, or null if the lease is gone.
 create or replace function jobs_with_steps(lease_id bigint)

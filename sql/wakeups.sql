@@ -27,24 +27,26 @@ end $$;
 -- at a time: one for its task, and one for all. The others keep quiet, and a woken worker looks
 -- again a few times to find their jobs. An "early" caller isn't about to commit, and takes no lock.
 -- The setting pgwork.woken keeps what this transaction has asked for, as "SCHEMA/TASK" or "SCHEMA/".
-create or replace function wake_workers(task text, early boolean default false) returns void language plpgsql as $$
+-- Returns whether this call added to that. Every enqueue pays for it, and an assignment costs less than PERFORM.
+create or replace function wake_workers(task text, early boolean default false) returns boolean language plpgsql as $$
 declare
   everyone text := current_schema() || '/';
   woken text := current_setting('pgwork.woken', true);
+  ignored text;
 begin
   if woken in (everyone, everyone || task) then
-    return;
+    return false;
   elsif starts_with(woken, everyone) then
     task := null;
   end if;
   if not notifying() or (task is not null and not early and not try_lock('wake:' || task)) then
     null;
   elsif task is not null and (early or try_lock('wake one')) then
-    perform pg_notify(current_schema(), 'only:' || task), pg_notify(current_schema(), '');
+    ignored := pg_notify(current_schema(), 'only:' || task)::text || pg_notify(current_schema(), '')::text;
   elsif early or try_lock('wake') then
-    perform pg_notify(current_schema(), case when starts_with(woken, everyone) then 'all' else '' end);
+    ignored := pg_notify(current_schema(), case when starts_with(woken, everyone) then 'all' else '' end)::text;
   end if;
-  woken := set_config('pgwork.woken', everyone || coalesce(task, ''), true); -- an assignment costs less than PERFORM
+  return set_config('pgwork.woken', everyone || coalesce(task, ''), true) is not null;
 end $$;
 
 -- The task that this transaction has woken: null for none, and '' for all.
@@ -62,6 +64,7 @@ language plpgsql security definer set search_path from current as $$
 declare
   task text;
   stack text;
+  ignored boolean;
 begin
   if tg_table_name = 'job' then
     task := new.task;
@@ -70,7 +73,7 @@ begin
     return null; -- the statement's text may be long, so it is searched only once
   end if;
   get diagnostics stack = pg_context;
-  perform wake_workers(task, strpos(stack, e'\n') > 0 or current_query() collate "C" ilike '%set%constraints%immediate%');
+  ignored := wake_workers(task, strpos(stack, e'\n') > 0 or current_query() collate "C" ilike '%set%constraints%immediate%');
   return null;
 end $$;
 

@@ -84,12 +84,14 @@ returns boolean language sql stable security definer set search_path from curren
 $$;
 call pin_plans('any_lease_expired');
 
--- Begins each of a worker's transactions. The settings are those that decide how values are read and
--- written as text. The lock holds up nobody: it shows, in pg_locks, whose transaction this is.
+-- Begins each of a worker's transactions. Two settings decide how values are read and written as text.
+-- A statement timeout would count the time that a reply takes to send, and stop for good any work whose
+-- smallest page is too much for it. The lock holds up nobody: it shows, in pg_locks, whose transaction this is.
 create or replace function begin_call(worker_id text, unread_ms integer)
 returns void language plpgsql set search_path from current as $$
 begin
   perform set_config('datestyle', 'ISO', true), set_config('array_nulls', 'on', true),
+    set_config('statement_timeout', '0', true),
     case when version() like '%linux%' then set_config('tcp_user_timeout', unread_ms::text, true) end,
     pg_advisory_xact_lock_shared(hashtext(current_schema() || ' calls'), hashtext(worker_id));
 end $$;

@@ -48,9 +48,6 @@ type pipeline struct {
 func (w *Worker) begin() *pipeline {
 	p := &pipeline{w: w}
 	p.batch.Queue("begin isolation level read committed")
-	// The server's timeout would count the time that a reply takes to send, and stop for good any work
-	// whose smallest page is too much for it.
-	p.batch.Queue("set local statement_timeout = 0")
 	p.queue(`select true from pgwork.begin_call($1, $2)`, w.id, min(max(w.Lease, minPatience), 24*time.Hour).Milliseconds())
 	return p
 }

@@ -34,8 +34,8 @@ func (w *Worker) newRenewal(leases []int64, claimAge time.Duration) *renewal {
 // renewIfLate ends a transaction that claims. Its commit waits until the network has taken most of the
 // reply, and by then the new leases may have run out before anyone could see them to renew them.
 func (p *pipeline) renewIfLate() {
-	p.queue(`select true from pgwork.renew_leases($1, null, $2, pg_catalog.now())
-		where pg_catalog.clock_timestamp() - pg_catalog.now() > $2::interval / 4`, p.w.id, p.w.Lease)
+	p.queue(`select case when pg_catalog.clock_timestamp() - pg_catalog.now() > $2::interval / 4
+		then (pgwork.renew_leases($1, null, $2, pg_catalog.now())).known end`, p.w.id, p.w.Lease)
 }
 
 // Renew implements [engine.Store]. It takes the direct connection, where no other call can be in its
