@@ -128,8 +128,8 @@ func slowed(l link) func(*coordinator, context.Context, fault) error {
 	}
 }
 
-// holdTransaction keeps an old snapshot, and the locks that canceling the newest jobs would take.
-// It spares the canaries.
+// holdTransaction keeps an old snapshot, and the locks that canceling some jobs would take: the
+// newest, but for canaries, and some that wait in lanes.
 func (c *coordinator) holdTransaction(ctx context.Context, f fault) error {
 	return c.retry(ctx, func() error {
 		tx, err := c.pool.BeginTx(ctx, pgx.TxOptions{IsoLevel: pgx.ReadCommitted})
@@ -139,7 +139,8 @@ func (c *coordinator) holdTransaction(ctx context.Context, f fault) error {
 		defer tx.Rollback(ctx)
 		_, err = tx.Exec(ctx, `declare old cursor for select from public.ledger;
 			select from pgwork.job where priority < 0 and task <> 'canary' and finished_at is null
-			order by id desc limit 50 for no key update skip locked`)
+			order by id desc limit 50 for no key update skip locked;
+			select from pgwork.job where lane_place > 0 limit 50 for no key update skip locked`)
 		if err == nil {
 			engine.Sleep(ctx, f.lasts)
 		}

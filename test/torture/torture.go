@@ -187,21 +187,24 @@ func (c *coordinator) injectFaults(ctx context.Context) (err error) {
 	}()
 
 	began := time.Now()
-	faults, ctx := errgroup.WithContext(ctx)
+	faults, injecting := errgroup.WithContext(ctx)
 	faults.SetLimit(faultsAtOnce)
 	for i, f := range planFaults(c.Seed, c.Faults, c.nodes) {
-		engine.Sleep(ctx, faultEvery)
-		jobs, err := c.awaitJobs(ctx, float64(i+1)/float64(c.Faults+1))
+		engine.Sleep(injecting, faultEvery)
+		jobs, err := c.awaitJobs(injecting, float64(i+1)/float64(c.Faults+1))
 		if err != nil {
 			return errors.Join(faults.Wait(), err)
 		}
-		faults.Go(func() error { return c.inject(ctx, f) })
+		faults.Go(func() error { return c.inject(injecting, f) })
 		if (i+1)%25 == 0 {
 			fmt.Fprintf(c.Progress, "%6s %9d jobs %4d faults\n", time.Since(began).Round(time.Second), jobs, i+1)
 		}
 	}
-	_, err = c.awaitJobs(ctx, 1)
-	return errors.Join(faults.Wait(), err)
+	if err := faults.Wait(); err != nil {
+		return err
+	}
+	_, err = c.awaitJobs(ctx, 1) // only now, since a failover takes jobs off the count
+	return err
 }
 
 // awaitJobs returns how many jobs have been committed, once a share of both kinds has been.
