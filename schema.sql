@@ -52,7 +52,7 @@
 --       - joins are lateral, and "offset 0" keeps a subquery from being merged into its parent,
 --         which would let the planner reorder the join;
 --       - "(x in (select ...)) is true" is a lookup in a hash table, and never a join;
---       - "x || '' = y" keeps the planner from an index that starts with x;
+--       - "x || '' = y" and "x + 0 = y" keep the planner from an index on x;
 --       - writes go by "= any" or by ctid. A write by ctid misses a row that changed since the
 --         statement began, and such a row is treated as a locked one.
 --   * The last release's workers run on this schema. CONTRIBUTING.md says how to change it.

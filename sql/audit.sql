@@ -4,7 +4,7 @@
 insert into audit (name)
 select n from unnest('{streams,turns,usage}'::text[]) n where not exists (select from audit a where a.name = n);
 
--- Gives a turn to each stream that lacks one, for a page of streams after the audit's position.
+-- Gives a turn to each stream whose first job none covers, for a page of streams after the audit's position.
 create or replace function audit_streams(inout progress audit, page integer, out mended boolean) language plpgsql as $$
 declare
   last record;
@@ -19,14 +19,16 @@ begin
     ) j
     where s.n < page
   ), uncovered as (
-    select head.task, head.turn from stream s, lateral (
-      select j.task, turn_for(j) as turn from job j
+    select s.task, head.turn from stream s, lateral (
+      select j.due_at, j.id, turn_for(j) as turn from job j
       where j.state = 'ready' and j.lease is null and j.task = s.task and j.priority = s.priority and j.group_name = s.group_name
-        and s.n > 0 and s.group_name <> '' and (
-          select true from turn t where t.group_name = s.group_name and t.task || '' = s.task and t.priority = s.priority
-          order by t.due_at desc limit 1) is null
+        and s.n > 0 and s.group_name <> ''
       order by j.due_at, j.id limit 1
     ) head
+    where (select true from turn t
+           where t.group_name = s.group_name and t.task || '' = s.task and t.priority + 0 = s.priority
+             and (t.from_due_at, t.from_id) <= (head.due_at, head.id)
+           order by t.due_at desc limit 1) is null
   )
   select s.task, s.priority, s.group_name, u.tasks, u.turns into last
   from (select array_agg(u.task) as tasks, array_agg(u.turn) as turns from uncovered u) u

@@ -91,7 +91,7 @@ begin
     lateral (
       select t.task, min(t.from_due_at) as from_due_at, min(t.from_id) as from_id
       from (select t.task, t.from_due_at, t.from_id from turn t
-            where t.group_name = g.group_name and t.due_at >= g.due_at and t.priority = g.priority and t.task || '' = any (tasks)
+            where t.group_name = g.group_name and t.due_at >= g.due_at and t.priority + 0 = g.priority and t.task || '' = any (tasks)
             order by t.due_at limit 10000) t
       group by 1
     ) s;

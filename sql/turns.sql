@@ -42,7 +42,7 @@ begin
     lateral (
       select array_agg(t.ctid) as tids, min(t.from_due_at) as from_due_at, min(t.from_id) as from_id
       from (select t.ctid, t.from_due_at, t.from_id from turn t
-            where t.group_name = s.group_name and t.due_at >= s.since and t.task || '' = s.task and t.priority = s.priority
+            where t.group_name = s.group_name and t.due_at >= s.since and t.task || '' = s.task and t.priority + 0 = s.priority
             limit 10000 for update skip locked) t
     ) old
     where s.due_at is not null
