@@ -26,8 +26,11 @@ begin
       return;
     end if;
     busy := case when ruled.to_lock is null then false
-                 when ruled.counted and usage_is_stale() then not recount_usage(true)
-                 else not lock_limits(ruled.to_lock) end;
+                 when ruled.counted and usage_is_stale() then not recount_usage(true) end;
+    if busy is null then
+      busy := not lock_limits(ruled.to_lock);
+      busy := busy or ruled.counted and usage_is_stale(); -- whoever had the locks may have counted nothing
+    end if;
     exit when busy or changes is not distinct from pg_sequence_last_value('limit_change_id_seq');
   end loop;
 

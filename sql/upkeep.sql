@@ -66,22 +66,18 @@ declare
   expired record;
   r record;
   rescued integer := 0;
-  tasks text[];
-  groups text[];
 begin
   perform mend_job_ids();
   for expired in
     select l.id, l.job_ids, l.revoked from lease l where l.expires_at < expired_before
     limit 1000 for update skip locked
   loop
-    select cardinality(claimed.ids) as claimed, freed.pending, freed.tasks, freed.groups into r
+    select cardinality(claimed.ids) as claimed, freed.pending into r
     from (select array_agg(j.id) as ids, array_agg(j.lease) as leases, array_agg('crashed'::text) as outcomes,
                  array_agg(coalesce((select t.keep from task t where t.name = j.task), '0')) as keeps
           from job j where j.id = any (expired.job_ids) and j.lease = expired.id) claimed,
          release_jobs(claimed.ids, claimed.leases, claimed.outcomes, keeps => claimed.keeps) freed;
     rescued := rescued + coalesce(r.claimed, 0) - coalesce(cardinality(r.pending), 0);
-    tasks := tasks || r.tasks;
-    groups := groups || r.groups;
     if r.pending is null then
       delete from lease l where l.id = expired.id;
     elsif not expired.revoked then
@@ -90,7 +86,7 @@ begin
     exit when rescued > 50000;
   end loop;
   if rescued > 0 then
-    perform end_usage(tasks, groups);
+    perform recount_usage(true); -- not all of these jobs need have been counted
     perform wake_workers(null);
   end if;
   return rescued;
