@@ -70,7 +70,8 @@ type Planner struct {
 type task struct {
 	batchSize int
 	levels    map[int64]*level // by priority
-	// activeUntil is how long every survey includes the task. Otherwise only a poll does.
+	// Unless activeUntil is zero, every survey includes the task; otherwise only a poll does. The first
+	// survey after that time that reads from the start resets it, since a busy worker may look late.
 	activeUntil     time.Time
 	jobDue, turnDue time.Time
 	// hadWork says that its last survey found some, and setAside that a limit has kept it waiting since.

@@ -174,6 +174,8 @@ func TestOnlyTasksThatShowSignsOfWorkAreSurveyed(t *testing.T) {
 	assert.Empty(t, surveyed(0))
 	p.Wake("woken", now)
 	assert.Equal(t, []string{"woken"}, surveyed(0))
+	later := now.Add(2 * time.Second)
+	p.Learn(p.Survey(planner.Scope{FromStart: true}, planner.Demand{Slots: 1}, later, later), planner.Findings{JobDues: []time.Time{{}}}, later, later)
 	assert.Equal(t, []string{"delayed"}, surveyed(time.Minute))
 }
 
@@ -187,4 +189,18 @@ func TestCursorsFollowClaimsAndGoBackForPromotedJobs(t *testing.T) {
 	assert.EqualValues(t, 4, cursor().ID)
 	b.Rewind("a", time.Unix(-5, 0))
 	assert.Equal(t, planner.Position{DueAt: time.Unix(-5, 0)}, cursor())
+}
+
+func TestWokenTaskIsSurveyedUntilALookHasReadFromTheStart(t *testing.T) {
+	p := planner.New(map[string]int{"a": 1}, time.Hour)
+	look := func(fromStart bool, at time.Time) []string {
+		s := p.Survey(planner.Scope{FromStart: fromStart}, planner.Demand{Slots: 1}, at, at)
+		p.Learn(s, planner.Findings{JobDues: make([]time.Time, len(s.Tasks))}, at, at)
+		return s.Tasks
+	}
+	p.Wake("a", now)
+	assert.NotEmpty(t, look(false, now))
+	later := now.Add(time.Minute) // the worker was busy, and the job may lie behind a cursor
+	assert.NotEmpty(t, look(true, later))
+	assert.Empty(t, look(true, later))
 }

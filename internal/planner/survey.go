@@ -8,7 +8,7 @@ import (
 )
 
 const (
-	// activeFor is how long a task stays in every survey after it was woken or had work.
+	// activeFor is how long, at least, a task stays in every survey after it was woken or had work.
 	activeFor = time.Second
 	// cursorLag keeps cursors behind the present, where most late commits land.
 	cursorLag = 100 * time.Millisecond
@@ -35,6 +35,8 @@ type Survey struct {
 	MaxLevels, MaxTurns int
 	// NewestToo asks for a few of the latest turns as well.
 	NewestToo bool
+
+	fromStartAt time.Time // when it was asked for, if it ignores the cursors
 }
 
 // Cursor says where to resume reading a level.
@@ -114,6 +116,9 @@ func (p *Planner) Survey(scope Scope, want Demand, now, dbNow time.Time) Survey 
 	if p.passingOver {
 		s.MaxTurns = maxTurns
 	}
+	if scope.FromStart {
+		s.fromStartAt = now
+	}
 	for _, name := range p.names {
 		t := p.tasks[name]
 		if !t.allowed(want, now) {
@@ -121,7 +126,7 @@ func (p *Planner) Survey(scope Scope, want Demand, now, dbNow time.Time) Survey 
 			continue
 		}
 		due := Earliest(t.jobDue, t.turnDue)
-		if !scope.AllTasks && !t.hadWork && !t.setAside && now.After(t.activeUntil) && (due.IsZero() || due.After(dbNow)) {
+		if !scope.AllTasks && !t.hadWork && !t.setAside && t.activeUntil.IsZero() && (due.IsZero() || due.After(dbNow)) {
 			continue
 		}
 		var cursors []Cursor
@@ -141,6 +146,9 @@ func (p *Planner) Learn(asked Survey, found Findings, now, dbNow time.Time) {
 	for i, name := range asked.Tasks {
 		t := p.tasks[name]
 		t.jobDue, t.turnDue, t.hadWork, t.setAside = found.JobDues[i], time.Time{}, false, false
+		if asked.fromStartAt.After(t.activeUntil) {
+			t.activeUntil = time.Time{}
+		}
 	}
 	p.turns = p.turns[:0]
 	ungrouped := map[int64]*turn{}
