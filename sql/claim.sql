@@ -37,14 +37,37 @@ begin
   having count(*) > 0;
 end $$;
 
+-- Takes out of "job_order" the picks whose group has a turn due at a better priority, for one of the
+-- "rivals", that isn't picked. It was put off when the worker looked, and the group's limit is for it first.
+create or replace function without_outranked(
+  job_order integer[], rivals text[], tasks text[], priorities integer[], groups text[], turn_ats timestamptz[], quotas integer[])
+returns integer[] language plpgsql as $$
+declare
+  now timestamptz := clock_timestamp();
+begin
+  return array(
+    select o.pick from unnest(job_order) o (pick)
+    where (o.pick in (
+      select p.pick
+      from unnest(priorities, groups, turn_ats, quotas) with ordinality p (priority, group_name, since, quota, pick), lateral (
+        select from turn t
+        where p.quota > 0 and t.group_name = p.group_name and t.due_at between p.since and now
+          and t.priority + 0 < p.priority and t.task || '' = any (rivals)
+          and ((t.task, t.priority, t.group_name) in (select unnest(tasks), unnest(priorities), unnest(groups))) is not true
+        order by t.due_at desc limit 1) better
+    )) is not true);
+end $$;
+
 -- Takes up to its quota from each picked stream, in order, until "total" jobs or "max_bytes" are
--- reached. Limits cut the quotas; see share_limits. "turn_ats" says when each group's turn fell due.
+-- reached. Limits cut the quotas; see share_limits. "turn_ats" says when each group's turn fell due,
+-- and "rivals" are the worker's tasks that may have more urgent jobs than some pick.
 --
 -- Rows come in no order. "details" has the rarer fields of a JobInfo, by their names in JSON. If a
 -- limit or a hold governs any pick, one more row, with no id, says in "details" what they did.
 create or replace function claim_jobs(
   tasks text[], priorities integer[], groups text[], from_due_ats timestamptz[], from_ids bigint[], quotas integer[],
-  turn_ats timestamptz[], worker_id text, lease_for interval, total integer, room integer, max_bytes integer, job_order integer[])
+  turn_ats timestamptz[], worker_id text, lease_for interval, total integer, room integer, max_bytes integer, job_order integer[],
+  rivals text[])
 returns table (task text, priority integer, group_name text, lease bigint, id bigint, address tid, due_at timestamptz,
                run_at timestamptz, created_at timestamptz, payload json, lane text, attempts integer,
                crash_record text, details json)
@@ -73,8 +96,11 @@ begin
     select * into allowances, busy from read_allowances(tasks, groups);
   end if;
   if allowances is not null then
-    select * into quotas, of_task, of_group
-    from share_limits(allowances, tasks, groups, quotas, coalesce(job_order, array_fill(1, array[quotas[1]])), room);
+    job_order := coalesce(job_order, array_fill(1, array[quotas[1]]));
+    if rivals is not null then
+      job_order := without_outranked(job_order, rivals, tasks, priorities, groups, turn_ats, quotas);
+    end if;
+    select * into quotas, of_task, of_group from share_limits(allowances, tasks, groups, quotas, job_order, room);
   end if;
 
   select array_agg(l.tid), array_agg(l.id), array_agg(l.pick), array_agg(l.size), sum(l.size)

@@ -22,6 +22,9 @@ type Claim struct {
 	// Order numbers the picks from 1, job by job, in the order in which limits are to be shared.
 	// It is nil if the first pick has all the quota.
 	Order []int32
+	// Rivals are the tasks that may have more urgent jobs than a picked group's. If the group's limit has
+	// let those go since the survey, the pick yields to them.
+	Rivals []string
 }
 
 // Result is what one pick of a claim came to.
@@ -65,7 +68,7 @@ func (p *Plan) picked() (picked []*candidate) {
 
 // Claim asks for the quotas. It has no picks if the peek saw nothing.
 func (p *Plan) Claim() Claim {
-	claim := Claim{MaxBytes: MaxBytes}
+	claim := Claim{MaxBytes: MaxBytes, Rivals: p.rivals}
 	batchSize, numbers := p.planner.maxJobs, map[*stream]int32{}
 	for _, c := range p.picked() {
 		claim.Picks, claim.Total = append(claim.Picks, c.pick(c.quota)), claim.Total+c.quota

@@ -37,7 +37,8 @@ type Plan struct {
 	// checked are streams that the claim only puts off, if their groups are held.
 	checked []candidate
 	// order names, job by job, the candidate that is to run next.
-	order []int
+	order  []int
+	rivals []string // for the claim
 }
 
 type candidate struct {
@@ -84,7 +85,8 @@ func (p *Planner) Plan(want Demand, now time.Time) *Plan {
 	turns, wanted := 0, p.turnsFor(want)
 	for _, t := range p.turns {
 		list := &plan.candidates
-		if turns >= wanted || p.passingOver && turns > 0 && !t.first {
+		// Once a turn is only checked, so are all after it: they may be of a worse priority.
+		if turns >= wanted || p.passingOver && turns > 0 && !t.first || len(plan.checked) > 0 {
 			if list = &plan.checked; !p.passingOver {
 				break
 			}
@@ -105,7 +107,30 @@ func (p *Planner) Plan(want Demand, now time.Time) *Plan {
 	if n := len(plan.candidates); n == 1 || n == turns && n >= min(wanted, evenShareTurns) && len(plan.levels()) == 1 {
 		plan.shareEvenly()
 	}
+	for _, c := range slices.Backward(plan.candidates) {
+		if c.Group != "" {
+			plan.rivals = p.moreUrgentThan(c.Priority, want, now)
+			break
+		}
+	}
 	return plan
+}
+
+// moreUrgentThan returns the tasks that have had jobs of a better priority, among those that the
+// next survey will include.
+func (p *Planner) moreUrgentThan(priority int64, want Demand, now time.Time) (names []string) {
+	for name, t := range p.tasks {
+		if t.activeUntil.IsZero() || !t.allowed(want, now) {
+			continue
+		}
+		for better := range t.levels {
+			if better < priority {
+				names = append(names, name)
+				break
+			}
+		}
+	}
+	return names
 }
 
 // evenShareTurns is how many groups make a peek cost more than the jobs that a claim misses without it.

@@ -57,7 +57,7 @@ func (w *Worker) Claim(ctx context.Context, c planner.Claim) ([]engine.Yield, er
 	tx.call(names, "claim_jobs", pickArgs(c.Picks, "quotas",
 		arg{"turn_ats", column(c.Picks, func(p planner.Pick) time.Time { return p.TurnAt })},
 		arg{"worker_id", w.id}, arg{"lease_for", w.Lease}, arg{"total", c.Total}, arg{"room", c.Room},
-		arg{"max_bytes", c.MaxBytes}, arg{"job_order", c.Order},
+		arg{"max_bytes", c.MaxBytes}, arg{"job_order", c.Order}, arg{"rivals", c.Rivals},
 	)).Query(func(rows pgx.Rows) error {
 		i := 0
 		_, err := pgx.ForEachRow(rows, fields, func() error {
