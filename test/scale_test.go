@@ -49,7 +49,7 @@ func (f *fixture) meter(fn func()) map[string]meterReading {
 	f.exec(`select pg_stat_statements_reset()`)
 	fn()
 	return queryOne[map[string]meterReading](f, `select json_object_agg(name, s) from (
-		select substring(query from '"pgwork"\.(\w+)') as name, sum(calls) as calls, sum(shared_blks_hit + shared_blks_read) as buffers
+		select substring(query from '"pgwork"\.(?!from_any_client)(\w+)') as name, sum(calls) as calls, sum(shared_blks_hit + shared_blks_read) as buffers
 		from pg_stat_statements group by 1) s where name is not null`)
 }
 
