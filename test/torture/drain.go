@@ -26,6 +26,7 @@ const leftoversSQL = `select json_build_object(
 	'places in lanes', (select count(*) from pgwork.job where lane_place is not null),
 	'leases', (select count(*) from pgwork.lease),
 	'keys', (select count(*) from pgwork.job_key),
+	'jobs noted as wanted', (select count(*) from pgwork.job_wanted),
 	'edges', (select count(*) from pgwork.edge),
 	'markers', (select count(*) from pgwork.marker),
 	'charges', (select count(*) from pgwork.charge where name not like '` + hourlyPrefix + `%'),
