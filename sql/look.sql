@@ -9,21 +9,28 @@
 --
 -- It also says when each task's first delayed job falls due, and when other upkeep does, ignoring
 -- what fell due before "floor".
+--
+-- If the guessed level's stream with no group is all the work there is, and no upkeep is due, it leaves
+-- that stream's first job in two settings, for a claim in the same transaction.
 create or replace function look_for_work(
   tasks text[], cursor_ends integer[], cursor_priorities integer[],
   job_cursor_ats timestamptz[], job_cursor_ids bigint[], turn_cursor_ats timestamptz[], turn_cursor_ids bigint[],
   max_levels integer, max_turns integer, newest_too boolean, own_schedules text[], floor timestamptz,
+  guessed_task text, guessed_priority integer,
   out level_tasks text[], out level_priorities integer[], out head_ats timestamptz[], out head_ids bigint[],
   out first_turn_ats timestamptz[], out first_turn_ids bigint[],
   out stream_tasks text[], out stream_priorities integer[], out stream_groups text[],
   out turn_ats timestamptz[], out from_ats timestamptz[], out from_ids bigint[], out are_newest boolean[], out horizon integer,
   out job_dues timestamptz[], out marker_due timestamptz, out schedule_due timestamptz, out limits_changed boolean,
-  out now timestamptz, out cost_ns bigint)
+  out guessed boolean, out now timestamptz, out cost_ns bigint)
 language plpgsql stable security definer set search_path from current as $$
 declare
   none constant bigint := 2147483648; -- worse than any priority
   levels_with_turns integer;
   share integer;
+  heads integer;
+  guessed_at timestamptz;
+  guessed_id bigint;
 begin
   now := clock_timestamp();
   with recursive level (task, priority, next_cursor, last_cursor, head_at, head_id, turn_at, turn_id, with_work) as (
@@ -59,10 +66,16 @@ begin
          (select m.due_at from marker m where m.due_at >= floor order by m.due_at limit 1),
          least((select c.next_at from schedule c where not c.declared and c.next_at >= floor order by c.next_at limit 1),
                (select min(c.next_at) from schedule c where c.name = any (own_schedules))),
-         exists (select from limit_change)
+         exists (select from limit_change), count(l.head_id), min(l.head_at),
+         min(l.head_id) filter (where l.task = guessed_task and l.priority = guessed_priority)
   into level_tasks, level_priorities, head_ats, head_ids, first_turn_ats, first_turn_ids, horizon, levels_with_turns,
-       job_dues, marker_due, schedule_due, limits_changed
+       job_dues, marker_due, schedule_due, limits_changed, heads, guessed_at, guessed_id
   from level l where l.priority >= -none;
+
+  guessed := case when heads = 1 and guessed_id is not null and levels_with_turns = 0 and not limits_changed
+                       and (now >= any (job_dues || marker_due || schedule_due)) is not true
+                  then set_config('pgwork_guess.due_at', guessed_at::text, true) || set_config('pgwork_guess.id', guessed_id::text, true)
+             end is not null;
 
   if levels_with_turns > 0 then
     share := greatest(4, max_turns / levels_with_turns);

@@ -175,7 +175,7 @@ func TestWorkerReconnectsWhenItsRoleIsRotated(t *testing.T) {
 func TestWrongPasswordBehindPgBouncerEndsWork(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
-	role, dbURL := f.newWorkerRole() // its name is its password
+	role, dbURL := f.newWorkerRole()                // its name is its password
 	users, err := os.CreateTemp("", "pgwork-users") // in t.TempDir, PgBouncer's own user couldn't read it
 	require.NoError(t, err)
 	defer os.Remove(users.Name())

@@ -181,3 +181,28 @@ func TestClaimsAreBoundedInBytes(t *testing.T) {
 	}
 	assert.LessOrEqual(t, queryOne[int](f, `select max(cardinality(job_ids)) from pgwork.lease`), 9, "MiB in one claim")
 }
+
+// A worker sends the claim of the stream that it last served together with its look.
+func TestLastServedStreamYieldsToWhatShouldRunFirst(t *testing.T) {
+	t.Parallel()
+	for name, first := range map[string]pgwork.Spec{
+		"a better priority":    taskA.With(1).Priority(-1),
+		"a group":              taskA.With(1).Priority(-1).Group("g"),
+		"a job that falls due": taskA.With(1).Priority(-1).Delay(time.Millisecond),
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			f := newFixture(t)
+			handler, ran := recording(taskA)
+			f.start(pgwork.WorkOptions{Concurrency: 1}, handler)
+			f.awaitState(f.add(taskA.With(0)), stateGone)
+			tx := f.begin()
+			_, err := f.EnqueueMany(f.ctx, tx, []pgwork.Spec{first, taskA.With(2)})
+			require.NoError(t, err)
+			_, err = tx.Exec(f.ctx, `select pg_sleep(0.002)`) // until the delay is over
+			require.NoError(t, err)
+			require.NoError(t, tx.Commit(f.ctx))
+			assert.Equal(t, []int{0, 1, 2}, []int{receive(t, ran).Payload, receive(t, ran).Payload, receive(t, ran).Payload})
+		})
+	}
+}

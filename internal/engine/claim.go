@@ -91,14 +91,27 @@ func (c *claimer) expectsWork() bool { return c.upkeepUndone || c.upkeepUnderWay
 
 // round looks and claims once. It reports whether there was anything to do.
 func (c *claimer) round(ctx, lasting context.Context, exhaustive bool) (busy bool, err error) {
-	var outlook Outlook
+	var (
+		outlook Outlook
+		claimed bool
+	)
 	look := func(least planner.Scope) error {
-		want, _ := c.readEvents()
+		want, in := c.readEvents()
 		least.FromStart, c.mustLookFully = least.FromStart || c.mustLookFully, false
-		return c.engine.try(lasting, func(ctx context.Context) (err error) {
+		var sentAt time.Time
+		if err := c.engine.try(lasting, func(ctx context.Context) (err error) {
+			c.engine.beginClaim()
 			outlook, err = c.look(ctx, least, want)
+			sentAt = c.engine.endClaim(ctx, outlook.Guessed)
 			return err
-		})
+		}); err != nil {
+			c.planner.ClaimFailed()
+			return err
+		}
+		if outlook.Guessed != nil {
+			claimed = c.start(c.planner.Guessed(want), planner.Claim{}, outlook.Guessed, sentAt, in) || claimed
+		}
+		return nil
 	}
 	if err := look(planner.Scope{AllTasks: exhaustive, FromStart: exhaustive}); err != nil {
 		return false, err
@@ -109,8 +122,7 @@ func (c *claimer) round(ctx, lasting context.Context, exhaustive bool) (busy boo
 		}
 		c.outdated = true // there may be more upkeep
 	}
-	claimed, tried, err := c.claim(lasting)
-	for tried && !claimed && ctx.Err() == nil { // those streams were held or locked; the next may not be
+	for tried := true; tried && !claimed && ctx.Err() == nil; { // if those streams are held or locked, the next may not be
 		claimed, tried, err = c.claim(lasting)
 	}
 	want, _ := c.readEvents()
@@ -219,7 +231,11 @@ func (c *claimer) claim(ctx context.Context) (claimed, tried bool, err error) {
 		c.planner.ClaimFailed()
 		return false, false, err
 	}
+	return c.start(plan, claim, yields, sentAt, in), true, nil
+}
 
+// start hands on the jobs of a claim that was sent at a time, and reports whether there were any.
+func (c *claimer) start(plan *planner.Plan, claim planner.Claim, yields []Yield, sentAt time.Time, in epoch) (claimed bool) {
 	results, yielded := make([]planner.Result, len(yields)), make([][]*Job, len(yields))
 	for i, y := range yields {
 		results[i], yielded[i] = c.adopt(y), y.Jobs
@@ -231,7 +247,7 @@ func (c *claimer) claim(ctx context.Context) (claimed, tried bool, err error) {
 		c.markerRetries = 0
 		c.followUps.restart() // a stream may have seemed empty only because a row was locked
 	}
-	return claimed, true, nil
+	return claimed
 }
 
 // adopt ties a yield's jobs to their task, and sums them up for the planner.

@@ -72,6 +72,8 @@ type Outlook struct {
 	Now time.Time
 	// Cost is the time that the server spent.
 	Cost time.Duration
+	// Guessed is what the survey's guess yielded, or nil if that claim wasn't made.
+	Guessed []Yield
 }
 
 // Due says when each kind of upkeep is next needed. A zero time is never.

@@ -124,6 +124,9 @@ func (p *Plan) Record(results []Result, now, dbNow time.Time) {
 			c.done = true
 		}
 	}
+	if planner.lastSole = nil; len(p.candidates) == 1 && len(results) == 1 && unlimited == 1 && p.candidates[0].Group == "" {
+		planner.lastSole = p.candidates[0].stream
+	}
 	planner.onlyLimited = unlimited == 0 && len(results) > 0
 	if planner.onlyLimited && served > 0 {
 		if planner.share = jobs / served; jobs == p.Room { // no limit cut the claim short

@@ -57,6 +57,8 @@ type Planner struct {
 	turns []*turn
 	// incomplete says that a survey would find more than those.
 	incomplete bool
+	// lastSole is the stream that had the last claim to itself, if it has no group and no limit.
+	lastSole *stream
 	// onlyLimited says that limits governed all of the last claim, so claiming ahead would yield nothing.
 	onlyLimited bool
 	// share is how many jobs each group could take in the last such claim, up to limitedShare.

@@ -35,6 +35,9 @@ type Survey struct {
 	MaxLevels, MaxTurns int
 	// NewestToo asks for a few of the latest turns as well.
 	NewestToo bool
+	// Guess is nil, or a claim of one pick. It is to be made at once, from the stream's first free job,
+	// if that stream is all the work that the survey finds and no upkeep is due.
+	Guess *Claim
 
 	fromStartAt time.Time // when it was asked for, if it ignores the cursors
 }
@@ -112,7 +115,7 @@ func (p *Planner) Survey(scope Scope, want Demand, now, dbNow time.Time) Survey 
 	if want.Slots > want.Room { // quick jobs will have ended by the time of the claim
 		soon = Demand{Slots: max(want.Slots, p.mostRoom+1), Room: p.mostRoom}
 	}
-	s := Survey{MaxTurns: max(p.turnsFor(soon), 4), NewestToo: p.passingOver}
+	s := Survey{MaxTurns: max(p.turnsFor(soon), 4), NewestToo: p.passingOver, Guess: p.guess(want, now)}
 	if p.passingOver {
 		s.MaxTurns = maxTurns
 	}

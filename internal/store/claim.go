@@ -19,10 +19,16 @@ func pickArgs(picks []planner.Pick, quotas string, others ...arg) []arg {
 		{"tasks", column(picks, func(p planner.Pick) string { return p.Task })},
 		{"priorities", column(picks, func(p planner.Pick) int64 { return p.Priority })},
 		{"groups", column(picks, func(p planner.Pick) string { return p.Group })},
-		{"from_due_ats", column(picks, func(p planner.Pick) time.Time { return p.From.DueAt })},
-		{"from_ids", column(picks, func(p planner.Pick) int64 { return p.From.ID })},
 		{quotas, column(picks, func(p planner.Pick) int { return p.Quota })},
 	}, others...)
+}
+
+// startsOf returns the arguments that say where to read each pick from.
+func startsOf(picks []planner.Pick) []arg {
+	return []arg{
+		{"from_due_ats", column(picks, func(p planner.Pick) time.Time { return p.From.DueAt })},
+		{"from_ids", column(picks, func(p planner.Pick) int64 { return p.From.ID })},
+	}
 }
 
 // Peek implements [engine.Store].
@@ -33,7 +39,8 @@ func (w *Worker) Peek(ctx context.Context, picks []planner.Pick, total int) ([][
 		ids     []int64
 	)
 	tx := w.begin()
-	tx.call("picks, due_ats, ids", "peek", pickArgs(picks, "depths", arg{"total", total})).QueryRow(into(&numbers, &dueAts, &ids))
+	tx.call("picks, due_ats, ids", "peek", pickArgs(picks, "depths", append(startsOf(picks), arg{"total", total})...)).
+		QueryRow(into(&numbers, &dueAts, &ids))
 	if err := tx.commit(ctx); err != nil {
 		return nil, err
 	}
@@ -46,19 +53,35 @@ func (w *Worker) Peek(ctx context.Context, picks []planner.Pick, total int) ([][
 
 // Claim implements [engine.Store].
 func (w *Worker) Claim(ctx context.Context, c planner.Claim) ([]engine.Yield, error) {
-	yields := make([]engine.Yield, len(c.Picks))
+	tx := w.begin()
+	yields := tx.claim(c, startsOf(c.Picks), "")
+	return yields, tx.commit(ctx)
+}
+
+// claimIfGuessed follows a call of look_for_work, which says whether to claim, and from where.
+func (p *pipeline) claimIfGuessed(c planner.Claim) []engine.Yield {
+	const at, id = `nullif(pg_catalog.current_setting('pgwork_guess.due_at', true), '')`,
+		`nullif(pg_catalog.current_setting('pgwork_guess.id', true), '')`
+	return p.claim(c, []arg{
+		{"from_due_ats", expression(`array[` + at + `::timestamptz]`)}, {"from_ids", expression(`array[` + id + `::bigint]`)},
+	}, ` where `+id+` is not null`)
+}
+
+// claim ends the transaction with a claim, which fills in the yields when it is sent.
+func (p *pipeline) claim(c planner.Claim, starts []arg, condition string) []engine.Yield {
+	w, yields := p.w, make([]engine.Yield, len(c.Picks))
 	numbers := make(map[planner.Stream]int, len(c.Picks))
 	for i, pick := range c.Picks {
 		numbers[pick.Stream] = i
 	}
 	var row claimRow
 	names, fields := row.columns(w.encoding)
-	tx := w.begin()
-	tx.call(names, "claim_jobs", pickArgs(c.Picks, "quotas",
+	statement, values := selectFrom(names, "claim_jobs", pickArgs(c.Picks, "quotas", append(starts,
 		arg{"turn_ats", column(c.Picks, func(p planner.Pick) time.Time { return p.TurnAt })},
 		arg{"worker_id", w.id}, arg{"lease_for", w.Lease}, arg{"total", c.Total}, arg{"room", c.Room},
 		arg{"max_bytes", c.MaxBytes}, arg{"job_order", c.Order}, arg{"rivals", c.Rivals},
-	)).Query(func(rows pgx.Rows) error {
+	)...))
+	p.queue(statement+condition, values...).Query(func(rows pgx.Rows) error {
 		i := 0
 		_, err := pgx.ForEachRow(rows, fields, func() error {
 			if !row.id.Valid {
@@ -75,8 +98,8 @@ func (w *Worker) Claim(ctx context.Context, c planner.Claim) ([]engine.Yield, er
 		}
 		return err
 	})
-	tx.renewIfLate()
-	return yields, tx.commit(ctx)
+	p.renewIfLate()
+	return yields
 }
 
 func readLimits(text []byte, yields []engine.Yield) error {

@@ -21,7 +21,9 @@ func (w *Worker) Look(ctx context.Context, s planner.Survey, floor time.Time) (o
 		turnAts, fromAts                           []time.Time
 		newest                                     []bool
 		markerDue, scheduleDue                     pgtype.Timestamptz
-		limitsChanged                              bool
+		limitsChanged, guessed                     bool
+		guess                                      planner.Stream
+		yields                                     []engine.Yield
 	)
 	names, fields := columnsOf([]arg{
 		{"level_tasks", &levelTasks}, {"level_priorities", &levelPriorities}, {"head_ats", &headAts}, {"head_ids", &headIDs},
@@ -29,9 +31,12 @@ func (w *Worker) Look(ctx context.Context, s planner.Survey, floor time.Time) (o
 		{"stream_tasks", &streamTasks}, {"stream_priorities", &streamPriorities}, {"stream_groups", &groups},
 		{"turn_ats", &turnAts}, {"from_ats", &fromAts}, {"from_ids", &fromIDs}, {"are_newest", &newest}, {"horizon", &o.Horizon},
 		{"job_dues", &jobDues}, {"marker_due", &markerDue}, {"schedule_due", &scheduleDue}, {"limits_changed", &limitsChanged},
-		{"now", &o.Now}, {"cost_ns", (*int64)(&o.Cost)},
+		{"guessed", &guessed}, {"now", &o.Now}, {"cost_ns", (*int64)(&o.Cost)},
 	})
 	cursors, end := slices.Concat(s.Cursors...), 0
+	if s.Guess != nil {
+		guess = s.Guess.Picks[0].Stream
+	}
 	tx := w.begin()
 	tx.call(names, "look_for_work", []arg{
 		{"tasks", s.Tasks},
@@ -42,10 +47,15 @@ func (w *Worker) Look(ctx context.Context, s planner.Survey, floor time.Time) (o
 		{"turn_cursor_ats", column(cursors, func(c planner.Cursor) time.Time { return c.Turn.DueAt })},
 		{"turn_cursor_ids", column(cursors, func(c planner.Cursor) int64 { return c.Turn.ID })},
 		{"max_levels", s.MaxLevels}, {"max_turns", s.MaxTurns}, {"newest_too", s.NewestToo},
-		{"own_schedules", w.scheduleNames}, {"floor", floor},
+		{"own_schedules", w.scheduleNames}, {"floor", floor}, {"guessed_task", nullIfZero(guess.Task)}, {"guessed_priority", guess.Priority},
 	}).QueryRow(into(fields...))
+	if s.Guess != nil {
+		yields = tx.claimIfGuessed(*s.Guess)
+	}
 	if err := tx.commit(ctx); err != nil {
 		return o, err
+	} else if guessed {
+		o.Guessed = yields
 	}
 
 	for i, task := range levelTasks {

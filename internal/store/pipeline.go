@@ -21,19 +21,26 @@ type arg struct {
 	value any
 }
 
+// expression is an argument's value that goes into the statement as SQL.
+type expression string
+
 // selectFrom returns a statement that selects columns from a call of a function, and its parameters.
 // An argument's name may end in a cast, such as "::text::json".
 func selectFrom(columns, function string, args []arg) (statement string, values []any) {
 	var b strings.Builder
 	b.WriteString("select " + columns + " from pgwork." + function + "(")
-	values = make([]any, len(args))
+	values = make([]any, 0, len(args))
 	for i, a := range args {
 		if i > 0 {
 			b.WriteString(", ")
 		}
 		name, _, _ := strings.Cut(a.name, ":")
-		b.WriteString(name + " => $" + strconv.Itoa(i+1) + a.name[len(name):])
-		values[i] = a.value
+		if sql, ok := a.value.(expression); ok {
+			b.WriteString(name + " => " + string(sql))
+			continue
+		}
+		values = append(values, a.value)
+		b.WriteString(name + " => $" + strconv.Itoa(len(values)) + a.name[len(name):])
 	}
 	return b.String() + ")", values
 }
