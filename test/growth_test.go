@@ -134,6 +134,7 @@ func TestCostsDoNotGrowWithTheirSurroundings(t *testing.T) {
 			f.start(pgwork.WorkOptions{Concurrency: 30_000, PollInterval: time.Hour}, probeTask.Handler(probe)).listening()
 			measure := func(from, to int) map[string]meterReading {
 				around.grow(f, from, to)
+				f.awaitState(f.add(probeTask.With(0)), stateGone) // another task's jobs don't wake the worker
 				f.awaitSQL(`select not exists (select from pgwork.limit_change)`)
 				f.requireBlocked()
 				operate(f) // passes the dead index entries that growing has left
