@@ -57,6 +57,7 @@ end $$;
 call pin_plans('set_paused');
 
 -- Brings counts and turns in line with a page of changed rules, and returns how many it dealt with.
+-- A pattern's change leaves alone the groups that have a longer rule, which may be many and all held.
 create or replace function apply_limit_changes()
 returns integer language plpgsql security definer set search_path from current as $$
 declare
@@ -66,6 +67,7 @@ declare
   prefix text;
   groups text[];
   last_group text;
+  lengths integer[];
   done bigint[] := '{}';
 begin
   if cardinality(changes) = 0 or not recount_usage(true) or not lock_limits(null) then
@@ -73,16 +75,20 @@ begin
   end if;
   perform nextval('limit_change_id_seq'); -- tells a claim that read the rules before these locks to read them again
   groups := '{}';
+  lengths := pattern_lengths();
   foreach change in array changes loop
-    exit when cardinality(groups) >= page;
-    last_group := null;
+    exit when cardinality(groups) >= page or last_group is not null;
     if right(change.groups, 1) = '*' then
       prefix := left(change.groups, -1);
-      select groups || array_agg(distinct t.group_name) filter (where starts_with(t.group_name, prefix)),
-             case when count(*) = page and starts_with(max(t.group_name), prefix) then max(t.group_name) end
+      -- If the page ends under a longer pattern, the next skips that pattern's groups, as far as ASCII goes.
+      select groups || array_agg(distinct t.group_name) filter (where starts_with(t.group_name, prefix) and r.name is null),
+             case when count(*) = page and starts_with(max(t.group_name), prefix) then
+               greatest(max(t.group_name), max(left(r.name, -1) || chr(127)) filter (where right(r.name, 1) = '*')) end
       into groups, last_group
       from (select t.group_name from turn t
-            where t.group_name >= prefix and t.group_name > change.after_group order by t.group_name limit page) t;
+            where t.group_name >= prefix and t.group_name > change.after_group order by t.group_name limit page) t
+      left join lateral (select r.name from matching_rule('group', t.group_name, lengths) r
+                         where starts_with(t.group_name, prefix) offset 0) r on length(r.name) > length(change.groups);
     elsif change.groups is not null then
       groups := groups || change.groups;
     end if;

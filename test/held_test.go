@@ -3,6 +3,7 @@ package test
 import (
 	"context"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -206,4 +207,24 @@ func TestSuspectsAreNarrowedDownByHalves(t *testing.T) {
 			eventually(t, "the rest run", func() bool { return stalled.Load() == together })
 		})
 	}
+}
+
+func TestChangedPatternLeavesTheGroupsOfALongerOneHeld(t *testing.T) {
+	t.Parallel()
+	const held, around = 9000, 10
+	f := newFixture(t)
+	f.limitGroup("t:*", onceAnHour)
+	f.limitGroup("t:m:*", onceAnHour)
+	for range 2 {
+		f.addAll(slices.Concat(inGroups(taskA.With(0), "t:m:", held), inGroups(taskA.With(0), "t:m:é", around),
+			inGroups(taskA.With(0), "t:a", around), inGroups(taskA.With(0), "t:m;", around))...)
+	}
+	require.Len(t, f.payloadsRun(pgwork.WorkOptions{Concurrency: 500}), held+3*around)
+	f.limitGroup("t:*", pgwork.Limit{})
+	for range 2 { // one page reaches the longer pattern, and the next goes on after it
+		f.exec(`select pgwork.apply_limit_changes()`)
+	}
+	assert.Zero(t, queryOne[int](f, `select count(*) from pgwork.limit_change`))
+	assert.Equal(t, 2*around, queryOne[int](f, dueTurns))
+	assert.Len(t, f.payloadsRun(pgwork.WorkOptions{}), 2*around)
 }
