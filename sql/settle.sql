@@ -130,21 +130,31 @@ create or replace function delete_succeeded(
   out deleted integer, out marked boolean, out tasks text[], out groups text[])
 language plpgsql set lock_timeout = '10ms' as $$
 declare
-  gone_ids bigint[];
+  gone_ids bigint[] := ids;
   lanes text[];
   keys text[];
   key_tasks text[];
 begin
-  with gone as (
-    delete from job j
-    where j.ctid = any (addresses) and j.verdict is null and (j.xmax = j.xmin or j.xmax = 0)
-      and ((j.id, j.lease) in (select unnest(ids), unnest(leases))) is true
-    returning j.id, j.lane, j.key, j.task, j.group_name
-  )
-  select count(*), array_agg(g.id), array_agg(g.lane) filter (where g.lane is not null),
-         array_agg(g.key) filter (where g.key is not null), array_agg(g.task) filter (where g.key is not null),
-         array_agg(g.task) filter (where counted), array_agg(g.group_name) filter (where counted)
-  into deleted, gone_ids, lanes, keys, key_tasks, tasks, groups from gone g;
+  -- RETURNING reads each row again, which doubles the cost, so jobs that have nothing to report go first.
+  delete from job j
+  where j.ctid = any (addresses) and j.verdict is null and (j.xmax = j.xmin or j.xmax = 0)
+    and not counted and j.lane is null and j.key is null and ((j.id, j.lease) in (select unnest(ids), unnest(leases))) is true;
+  get diagnostics deleted = row_count;
+  if deleted < cardinality(ids) then
+    with gone as (
+      delete from job j
+      where j.ctid = any (addresses) and j.verdict is null and (j.xmax = j.xmin or j.xmax = 0)
+        and ((j.id, j.lease) in (select unnest(ids), unnest(leases))) is true
+      returning j.lane, j.key, j.task, j.group_name
+    )
+    select deleted + count(*), array_agg(g.lane) filter (where g.lane is not null),
+           array_agg(g.key) filter (where g.key is not null), array_agg(g.task) filter (where g.key is not null),
+           array_agg(g.task) filter (where counted), array_agg(g.group_name) filter (where counted)
+    into deleted, lanes, keys, key_tasks, tasks, groups from gone g;
+  end if;
+  if deleted < cardinality(ids) then
+    select array_agg(u.id) into gone_ids from unnest(ids) u (id) where not exists (select from job j where j.id = u.id offset 0);
+  end if;
   marked := clean_up_after(false, gone_ids, gone_ids, lanes, keys, key_tasks);
 end $$;
 
