@@ -91,6 +91,8 @@ var surroundings = map[string]surrounding{
 		jobs := specs(from, to, func(name string) pgwork.Spec { return probeTask.With(0).Group("held:" + name) })
 		f.addAll(append(jobs, jobs...)...)
 		f.awaitSQL(`select count(*) = $1 from pgwork.jobs where group_name like 'held:%'`, to)
+		f.awaitSQL(`select not exists (select from pgwork.turn where due_at <= now())`)
+		f.exec(`vacuum (index_cleanup on) pgwork.turn`) // until then, a look from the start walks the pages that they were put off from
 	}},
 	"rules": {500, func(f *fixture, from, to int) {
 		f.exec(`select count(pgwork.set_limit('group', 'prefix:' || n || ':*', 5, null, null)) from generate_series($1::int, $2) n`, from, to)
