@@ -178,9 +178,11 @@ func TestSuccessorWaitsUntilItHasEveryChild(t *testing.T) {
 	f.awaitState(older, pgwork.StateCanceled)
 
 	// Were this to give the successor a parent, the child that is left could not follow it.
-	require.NotEqual(t, newer, f.add(taskA.With(3).Debounce("k").After(older)))
+	newest := f.add(taskA.With(3).Debounce("k").After(older))
+	require.NotEqual(t, newer, newest)
 	require.Equal(t, pgwork.StateBlocked, f.job(newer).State)
 	require.NoError(t, locking.Rollback(f.ctx))
 	f.awaitSQL(`select not exists (select from pgwork.edge where parent = $1)`, older)
-	require.Equal(t, 2, queryOne[int](f, `select count(*) from pgwork.edge where parent = $1 and child = any ($2)`, newer, children))
+	heirs := []int64{newer, newest} // the newest takes over in its turn
+	require.Equal(t, 2, queryOne[int](f, `select count(*) from pgwork.edge where parent = any ($1) and child = any ($2)`, heirs, children))
 }

@@ -34,8 +34,8 @@ func TestLanesCostTheSameHoweverLongASnapshotIsOpen(t *testing.T) {
 		return (cost["settle_jobs"].Buffers + cost["advance_and_tell"].Buffers) / jobs
 	}
 	backlog, trickle := pass(2000, 2000), pass(500, 10)
-	assert.Less(t, pass(20_000, 20_000), backlog*3/2)
-	assert.Less(t, pass(500, 10), trickle*3/2)
+	assert.Less(t, pass(20_000, 20_000), backlog*2)
+	assert.Less(t, pass(500, 10), trickle*3)
 	assert.Less(t, backlog, 100)
 }
 

@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"runtime"
 	"strconv"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -200,7 +201,12 @@ var churningChild = registerChild("churning", func(ctx context.Context, q *pgwor
 		return err
 	}
 	fmt.Println(int64(after - before))
-	fmt.Println(goleak.Find(goroutines))
+	// Connections may still be closing in the background, and one Find waits for under half a second.
+	leaked := goleak.Find(goroutines)
+	for deadline := time.Now().Add(patience / 2); leaked != nil && time.Now().Before(deadline); {
+		leaked = goleak.Find(goroutines)
+	}
+	fmt.Println(strings.ReplaceAll(fmt.Sprint(leaked), "\n", " "))
 	select {} // its connections are counted while it lives
 })
 
