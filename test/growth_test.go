@@ -119,7 +119,11 @@ func requireNoGrowth(t *testing.T, small, large map[string]meterReading) {
 	} {
 		before, after := small[function], large[function]
 		require.Positive(t, min(before.Calls, after.Calls), function)
-		assert.Less(t, after.Buffers/after.Calls, 2*before.Buffers/before.Calls+30, "buffers for each %s", function)
+		bound := 2*before.Buffers/before.Calls + 30
+		if function == "look_for_work" { // those that read from the start are rationed by time, so their share varies
+			bound *= 2
+		}
+		assert.Less(t, after.Buffers/after.Calls, bound, "buffers for each %s", function)
 	}
 	for _, function := range []string{"look_for_work", "claim_jobs", "settle_jobs"} {
 		assert.Less(t, large[function].Calls, 3*small[function].Calls, "calls of %s", function)
